@@ -1,0 +1,40 @@
+//! What a pool needs from a driver, and the drivers that ship with the crate.
+//!
+//! A backend is thin. It obtains [`Memory`], and it orders work with a [`Stream`] and its
+//! [`Marker`]s. Every policy (reuse, budget, rollback, recycling) lives above it.
+
+pub mod host;
+mod memory;
+pub mod sim;
+mod stream;
+
+use std::any::Any;
+use std::fmt::Debug;
+use std::sync::Arc;
+
+pub use memory::{Memory, Slab};
+pub use stream::{Completion, Marker, Stream};
+
+use crate::{Properties, Result};
+
+/// One device of one driver.
+///
+/// # Safety
+///
+/// Pools hand out memory on the word of the objects that a backend returns, so each must keep the
+/// contract of its own trait.
+pub unsafe trait Backend: Any + Debug + Send + Sync {
+    /// The kind of memory that best serves `wanted`.
+    ///
+    /// # Errors
+    ///
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) if the device has no such memory.
+    fn memory(&self, wanted: Properties) -> Result<Arc<dyn Memory>>;
+
+    /// Creates a stream that runs independently of every other.
+    ///
+    /// # Errors
+    ///
+    /// Whatever the driver reports.
+    fn stream(&self) -> Result<Arc<dyn Stream>>;
+}

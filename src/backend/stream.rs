@@ -1,0 +1,75 @@
+//! The ordering half of a backend.
+
+use std::any::Any;
+use std::fmt::Debug;
+use std::sync::Arc;
+
+use crate::{Error, ErrorKind, Result};
+
+/// Told once how something ended.
+pub type Completion = Box<dyn FnOnce(Result<()>) + Send>;
+
+/// A driver's stream: work that runs in the order it was enqueued.
+///
+/// Any thread may call it. No call waits for the device. Dropping it lets its work finish.
+///
+/// # Safety
+///
+/// Each call orders work as it says. Calls on one stream, the user's own among them, take effect in
+/// one order that agrees with happens-before, as they do behind a driver's lock.
+pub unsafe trait Stream: Any + Debug + Send + Sync {
+    /// Creates a marker that this stream can record. It may outlive the stream.
+    ///
+    /// # Errors
+    ///
+    /// Whatever the driver reports.
+    fn marker(&self) -> Result<Arc<dyn Marker>>;
+
+    /// Makes one of this stream's markers stand for all the work enqueued so far. A marker is
+    /// recorded again, even while pending, once nobody can query it, wait on it or be notified by
+    /// it; waits already enqueued keep their meaning.
+    ///
+    /// # Errors
+    ///
+    /// Whatever the driver reports. The queue then fails.
+    fn record(&self, marker: &dyn Marker) -> Result<()>;
+
+    /// Orders all later work after a recorded marker of any stream.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Unsupported`] for a marker of another driver: the queue then falls back to
+    /// [`hold`](Self::hold). Otherwise whatever the driver reports.
+    fn wait(&self, marker: &dyn Marker) -> Result<()>;
+
+    /// Holds up all later work until the returned function is called, from any thread. If it is
+    /// given an error, the queue fails, and the stream should skip its later work if it can.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Unsupported`] if the stream cannot wait for the host.
+    fn hold(&self) -> Result<Completion> {
+        Err(Error::fixed(ErrorKind::Unsupported, "this stream cannot wait for the host"))
+    }
+}
+
+/// A driver's event: a place in a stream. It is only used after it has been recorded.
+///
+/// # Safety
+///
+/// It reports completion only when the work before it has finished, and that work happens before
+/// the report.
+pub unsafe trait Marker: Any + Debug + Send + Sync {
+    /// Whether the work has finished. It does not wait.
+    ///
+    /// # Errors
+    ///
+    /// The work failed, or can no longer be observed. The queue then fails.
+    fn query(&self) -> Result<bool>;
+
+    /// Calls `done` once the work has finished or failed, without being asked again.
+    ///
+    /// `done` may call this backend, so run it with no lock held and outside the driver's
+    /// callbacks. It may run before `notify` returns.
+    fn notify(self: Arc<Self>, done: Completion);
+}
