@@ -1,1 +1,37 @@
-//! A GPU memory pool.
+#![cfg_attr(feature = "std", doc = include_str!("../README.md"))]
+#![cfg_attr(not(feature = "std"), doc = "The static profile of fencepool: see [`arena`].", no_std)]
+#![warn(clippy::disallowed_types)]
+
+pub mod arena;
+#[cfg(feature = "std")]
+pub mod backend;
+#[cfg(feature = "std")]
+mod buffer;
+mod error;
+mod pool;
+mod properties;
+#[cfg(feature = "std")]
+mod queue;
+mod range;
+mod sync;
+mod timeline;
+
+pub use error::{Error, ErrorKind, Result, Shortage};
+pub use pool::{Capabilities, DeviceWait, Outcome, Request, Reservation, Resume, Stats};
+pub use properties::{Caching, Properties, Usage, Visibility};
+pub use sync::{Deadline, Lock, Notification, Platform, Token};
+pub use timeline::{Frontier, Point, Timeline};
+#[cfg(feature = "std")]
+pub use {
+    buffer::Buffer,
+    pool::{Device, Footprint, Member, Pool, PoolBuilder, SlabPolicy},
+    queue::{Event, Queue},
+    sync::Os,
+};
+
+/// The layers under the public API, for the models and the fuzz targets. No build that ships has it.
+#[cfg(any(loom, fuzzing))]
+#[doc(hidden)]
+pub mod internals {
+    pub use crate::sync::*;
+}

@@ -1,0 +1,183 @@
+//! Equal blocks of the caller's arena.
+
+use core::fmt;
+use core::mem::MaybeUninit;
+
+use super::metadata::{Metadata, room_for};
+use super::{Arena, Common, common_methods};
+use crate::pool::{self, Block, Source, Survey, Taken, check_block, check_count, classify};
+use crate::range::Claim;
+use crate::timeline::Progress;
+use crate::{Capabilities, Error, Frontier, Notification, Outcome, Platform, Point, Properties};
+use crate::{Request, Reservation, Result, Stats, Timeline};
+
+/// The bytes of metadata that a [`Fixed`] pool of this many blocks needs, at any address.
+pub const fn fixed_metadata_size(blocks: usize) -> usize {
+    room_for::<Block>(blocks)
+}
+
+/// Equal blocks. Acquiring and releasing are both lock-free.
+pub struct Fixed<'m, P: Platform> {
+    blocks: pool::Fixed<&'m [Block]>,
+    block_size: u64,
+    common: Common<P>,
+}
+
+impl<'m, P: Platform> Fixed<'m, P> {
+    /// Cuts the arena into blocks of `block_size`.
+    ///
+    /// # Errors
+    ///
+    /// [`Invalid`](crate::ErrorKind::Invalid) if the arena breaks its rules, if it is not a whole
+    /// number of aligned blocks, if those are 2²⁴ − 1 or more, or if `metadata` is shorter than
+    /// [`fixed_metadata_size`].
+    pub fn new(arena: Arena, block_size: u64, metadata: &'m mut [MaybeUninit<u8>]) -> Result<Self> {
+        arena.check()?;
+        let count = arena.size.checked_div(block_size).unwrap_or(0);
+        if count * block_size != arena.size || block_size & (arena.alignment - 1) != 0 {
+            return Err(Error::invalid("the arena is not a whole number of aligned blocks"));
+        }
+        check_count(count)?;
+        let blocks = pool::Fixed::new(&*Metadata(metadata).array(count as usize, Block::default)?);
+        // SAFETY: nobody else has seen the blocks.
+        unsafe { blocks.stock() };
+        Ok(Self { blocks, block_size, common: Common::new(arena) })
+    }
+
+    /// Tries once for one block, for a requester that is ordered after `requester`.
+    ///
+    /// # Errors
+    ///
+    /// The request can never succeed: [`Invalid`](crate::ErrorKind::Invalid) for its alignment,
+    /// [`TooLarge`](crate::ErrorKind::TooLarge), or [`Quarantined`](crate::ErrorKind::Quarantined).
+    #[inline]
+    pub fn acquire(
+        &self,
+        request: impl Into<Request>,
+        requester: &Frontier,
+    ) -> Result<Outcome<Reservation<'_>>> {
+        let request = request.into();
+        check_block(&request, self.block_size, self.common.arena.alignment)?;
+        if request.size == 0 {
+            return Ok(Outcome::Fresh(Reservation::empty()));
+        }
+        match self.blocks.take_known(requester) {
+            Some((index, birth)) => {
+                let claim =
+                    Claim { index, address: index.into(), birth: birth.into(), fresh: false };
+                Ok(Outcome::Reused(self.reservation(claim)))
+            }
+            None => self.search(request.allows_wait(), requester),
+        }
+    }
+
+    fn search(&self, may_wait: bool, requester: &Frontier) -> Result<Outcome<Reservation<'_>>> {
+        let progress = &self.common.timelines;
+        let mut taken =
+            self.take(1, &|timeline| progress.reach(timeline, requester.epoch(timeline)))?;
+        if taken.is_none() && may_wait {
+            taken = self.take(1, &|timeline| progress.reach(timeline, u64::MAX))?;
+        }
+        let next = taken.and_then(|mut taken| self.next(&mut taken, requester));
+        Ok(next.unwrap_or_else(|| self.common.outcomes.count(Outcome::Exhausted)))
+    }
+
+    /// Fills every place in `blocks`, or none and returns `false`. No block needs a wait.
+    ///
+    /// # Errors
+    ///
+    /// [`TooLarge`](crate::ErrorKind::TooLarge) or [`Quarantined`](crate::ErrorKind::Quarantined) if
+    /// there can never be that many.
+    pub fn acquire_many<'p>(
+        &'p self,
+        blocks: &mut [Option<Reservation<'p>>],
+        requester: &Frontier,
+    ) -> Result<bool> {
+        let progress = &self.common.timelines;
+        let safe = |timeline| progress.reach(timeline, requester.epoch(timeline));
+        let Some(mut taken) = self.take(blocks.len() as u64, &safe)? else {
+            drop(self.common.outcomes.count(Outcome::<()>::Exhausted));
+            return Ok(false);
+        };
+        for place in blocks {
+            *place = self.next(&mut taken, requester).and_then(Outcome::granted);
+        }
+        Ok(true)
+    }
+
+    fn take(&self, count: u64, reach: &dyn Fn(Timeline) -> u64) -> Result<Option<Taken>> {
+        let (size, all) = (count.saturating_mul(self.block_size), self.common.arena.size);
+        if size > all {
+            return Err(Error::too_large(size, &"the arena", all));
+        }
+        let taken = self.blocks.take(count as u32, &reach, &self.common.notification);
+        if taken.is_none() {
+            let lost = u64::from(self.blocks.quarantined(&self.common.timelines)) * self.block_size;
+            if size + lost > all {
+                return Err(Error::quarantined(size, all.saturating_sub(lost)));
+            }
+        }
+        Ok(taken)
+    }
+
+    fn next(&self, taken: &mut Taken, requester: &Frontier) -> Option<Outcome<Reservation<'_>>> {
+        let progress = &self.common.timelines;
+        let safe = |timeline| progress.reach(timeline, requester.epoch(timeline));
+        let claim = self.blocks.hand_out(taken, progress)?;
+        Some(self.common.outcomes.count(classify(claim, &safe, |claim| self.reservation(claim))))
+    }
+
+    #[inline]
+    fn reservation(&self, claim: Claim) -> Reservation<'_> {
+        let address = self.common.arena.address + claim.address * self.block_size;
+        // SAFETY: both callers pass a block that has just been handed out.
+        unsafe { Reservation::new(self, Claim { address, ..claim }, self.block_size) }
+    }
+
+    /// The requests that it can serve.
+    pub fn capabilities(&self) -> Capabilities {
+        let alignment = self.common.arena.alignment;
+        Capabilities {
+            properties: Properties::ANY,
+            smallest: 0,
+            largest: self.block_size,
+            alignment,
+            largest_alignment: alignment,
+        }
+    }
+
+    fn survey(&self) -> Survey {
+        let mut survey = Survey::default();
+        self.blocks.survey(self.block_size, true, &self.common.timelines, &mut survey);
+        survey
+    }
+
+    common_methods!();
+}
+
+impl<P: Platform> Source for Fixed<'_, P> {
+    #[inline]
+    unsafe fn release(&self, index: u32, death: Frontier) {
+        // SAFETY: the caller's.
+        unsafe { self.blocks.release(index, death) };
+        self.common.notification.signal();
+    }
+}
+
+#[cfg(feature = "std")]
+impl<P: Platform> Drop for Fixed<'_, P> {
+    /// Frees the frontiers that outgrew their inline space.
+    fn drop(&mut self) {
+        // SAFETY: no reservation outlives the pool.
+        unsafe { self.blocks.forget_deaths() };
+    }
+}
+
+impl<P: Platform> fmt::Debug for Fixed<'_, P> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Fixed")
+            .field("arena", &self.common.arena)
+            .field("block_size", &self.block_size)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,192 @@
+//! A stream that is a thread. It stands where a driver would, so it uses `std`'s locks and no model
+//! covers it.
+
+use std::any::Any;
+use std::collections::VecDeque;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::{fmt, thread};
+
+use crate::backend::{Completion, Marker, Stream};
+use crate::{Error, ErrorKind, Result};
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Set once, to how something ended.
+#[derive(Default)]
+struct Latch {
+    state: Mutex<(Option<Result<()>>, Vec<Completion>)>,
+    set: Condvar,
+}
+
+impl Latch {
+    fn set(&self, result: Result<()>) {
+        let (_, waiting) =
+            std::mem::replace(&mut *lock(&self.state), (Some(result.clone()), Vec::new()));
+        self.set.notify_all();
+        waiting.into_iter().for_each(|done| done(result.clone()));
+    }
+
+    fn get(&self) -> Option<Result<()>> {
+        lock(&self.state).0.clone()
+    }
+
+    fn wait(&self) -> Result<()> {
+        let state = self.set.wait_while(lock(&self.state), |state| state.0.is_none());
+        state.unwrap_or_else(PoisonError::into_inner).0.clone().unwrap_or(Ok(()))
+    }
+}
+
+/// Its latest recording.
+#[derive(Default)]
+struct HostMarker(Mutex<Arc<Latch>>);
+
+// SAFETY: a latch is set by the worker after the jobs before it, and its lock carries their writes.
+unsafe impl Marker for HostMarker {
+    fn query(&self) -> Result<bool> {
+        lock(&self.0).get().transpose().map(|set| set.is_some())
+    }
+
+    fn notify(self: Arc<Self>, done: Completion) {
+        let latch = lock(&self.0).clone();
+        let mut state = lock(&latch.state);
+        match state.0.clone() {
+            Some(result) => {
+                drop(state);
+                done(result);
+            }
+            None => state.1.push(done),
+        }
+    }
+}
+
+enum Job {
+    Run(Box<dyn FnOnce() + Send>),
+    Set(Arc<Latch>),
+    Wait(Arc<Latch>),
+}
+
+#[derive(Default)]
+struct Jobs {
+    waiting: VecDeque<Job>,
+    /// The thread is inside a closure or a wait.
+    busy: bool,
+    started: bool,
+    dropped: bool,
+    /// After a failure, closures are skipped and markers report it.
+    error: Option<Error>,
+}
+
+#[derive(Default)]
+pub struct Worker(Arc<(Mutex<Jobs>, Condvar)>);
+
+impl Worker {
+    pub fn run(&self, work: Box<dyn FnOnce() + Send>) -> Result<()> {
+        self.push(Job::Run(work))
+    }
+
+    fn push(&self, job: Job) -> Result<()> {
+        let mut jobs = lock(&self.0.0);
+        if let Job::Set(latch) = &job
+            && jobs.waiting.is_empty()
+            && !jobs.busy
+        {
+            // The latch is new, so setting it calls nobody.
+            latch.set(jobs.error.clone().map_or(Ok(()), Err));
+            return Ok(());
+        }
+        if !jobs.started {
+            let shared = self.0.clone();
+            let thread =
+                thread::Builder::new().name("fencepool-queue".into()).spawn(move || serve(&shared));
+            thread.map_err(|error| {
+                Error::new(
+                    ErrorKind::Failed,
+                    format_args!("cannot start a queue's thread: {error}"),
+                )
+            })?;
+            jobs.started = true;
+        }
+        jobs.waiting.push_back(job);
+        self.0.1.notify_one();
+        Ok(())
+    }
+}
+
+fn serve((jobs, arrived): &(Mutex<Jobs>, Condvar)) {
+    let mut error = None;
+    loop {
+        let mut guard = lock(jobs);
+        (guard.busy, guard.error) = (false, error.clone());
+        let idle = |jobs: &mut Jobs| jobs.waiting.is_empty() && !jobs.dropped;
+        let mut guard = arrived.wait_while(guard, idle).unwrap_or_else(PoisonError::into_inner);
+        let Some(job) = guard.waiting.pop_front() else { return };
+        guard.busy = !matches!(job, Job::Set(_));
+        drop(guard);
+        let healthy = error.is_none();
+        let outcome = catch_unwind(AssertUnwindSafe(|| match job {
+            Job::Run(work) if healthy => Ok(work()),
+            Job::Wait(latch) if healthy => latch.wait(),
+            Job::Set(latch) => Ok(latch.set(error.clone().map_or(Ok(()), Err))),
+            _ => Ok(()),
+        }));
+        error = error.or(outcome.unwrap_or_else(|panic| Err(panicked(&*panic))).err());
+    }
+}
+
+fn panicked(panic: &(dyn Any + Send)) -> Error {
+    let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref().copied());
+    let text = text.unwrap_or("no message");
+    Error::new(ErrorKind::Failed, format_args!("a closure on the queue panicked: {text}"))
+}
+
+fn ours(marker: &dyn Marker) -> Result<&HostMarker> {
+    let foreign = Error::fixed(ErrorKind::Unsupported, "the marker is another backend's");
+    (marker as &dyn Any).downcast_ref().ok_or(foreign)
+}
+
+// SAFETY: one lock orders the jobs, and one thread runs them.
+unsafe impl Stream for Worker {
+    fn marker(&self) -> Result<Arc<dyn Marker>> {
+        Ok(Arc::new(HostMarker::default()))
+    }
+
+    fn record(&self, marker: &dyn Marker) -> Result<()> {
+        let (marker, latch) = (ours(marker)?, Arc::<Latch>::default());
+        self.push(Job::Set(latch.clone()))?;
+        *lock(&marker.0) = latch;
+        Ok(())
+    }
+
+    fn wait(&self, marker: &dyn Marker) -> Result<()> {
+        let latch = lock(&ours(marker)?.0).clone();
+        if matches!(latch.get(), Some(Ok(()))) { Ok(()) } else { self.push(Job::Wait(latch)) }
+    }
+
+    fn hold(&self) -> Result<Completion> {
+        let latch = Arc::<Latch>::default();
+        self.push(Job::Wait(latch.clone()))?;
+        Ok(Box::new(move |result| latch.set(result)))
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        lock(&self.0.0).dropped = true;
+        self.0.1.notify_one();
+    }
+}
+
+impl fmt::Debug for Worker {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Worker").finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for HostMarker {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("HostMarker").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,122 @@
+//! Buffers: memory with a home queue, which is released when the last reference goes.
+//!
+//! A buffer starts as one plain handle, and dropping that is the steady path. The first call that
+//! needs more (a clone, another queue, host access) moves ownership into a [`Shared`].
+
+mod access;
+mod shared;
+
+use std::fmt;
+use std::sync::{Arc, OnceLock};
+
+pub(crate) use access::BORROWED;
+pub(crate) use shared::Shared;
+
+use crate::pool::Lease;
+use crate::timeline::{Frontier, Point, Slot};
+
+/// Memory from a [`Queue`](crate::Queue). Clones share it.
+///
+/// Dropping it frees it in the order of the queue that it came from, so work that is already
+/// enqueued there may still use it. That never waits, allocates or calls the driver, and is legal in
+/// a driver's host callback. A buffer may outlive its queue and its pool.
+pub struct Buffer {
+    /// Owned by this handle until `shared` is set, and by that from then on.
+    lease: Lease,
+    birth: Point,
+    home: &'static Slot,
+    address: u64,
+    len: u64,
+    shared: OnceLock<Arc<Shared>>,
+}
+
+impl Buffer {
+    /// # Safety
+    ///
+    /// Nothing else releases the lease, which was made for `len` bytes at `address`. `birth` is on
+    /// `home`, and is ordered after every earlier use of those bytes.
+    #[inline]
+    pub(crate) unsafe fn new(
+        lease: Lease,
+        address: u64,
+        len: u64,
+        birth: Point,
+        home: &'static Slot,
+    ) -> Self {
+        Self { lease, birth, home, address, len, shared: OnceLock::new() }
+    }
+
+    /// The device address of the first byte; 0 for an empty buffer. On a backend without addresses
+    /// it means nothing.
+    #[inline]
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+
+    /// The length in bytes, as it was asked for.
+    #[inline]
+    pub fn len(&self) -> u64 {
+        self.len
+    }
+
+    /// Whether the length is 0.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    #[inline]
+    pub(crate) fn birth(&self) -> Point {
+        self.birth
+    }
+
+    pub(crate) fn shared(&self) -> &Arc<Shared> {
+        // SAFETY: only one `Shared` is ever set, and the handle then leaves the release to it.
+        self.shared
+            .get_or_init(|| Arc::new(unsafe { Shared::new(self.lease, self.birth, self.home) }))
+    }
+
+    /// Gives up this handle at `now`, on a queue other than its home. `ordered` says that `now` is
+    /// after the buffer's birth.
+    pub(crate) fn free_elsewhere(self, now: Point, ordered: bool) {
+        let mut this = std::mem::ManuallyDrop::new(self);
+        match this.shared.take() {
+            Some(shared) => shared.uses().add_user(now),
+            None => {
+                let mut death = Frontier::from(now);
+                death.insert(if ordered { now } else { this.birth });
+                // SAFETY: this handle owns the lease, and is not dropped.
+                unsafe { this.lease.release(death) };
+            }
+        }
+    }
+}
+
+impl Clone for Buffer {
+    fn clone(&self) -> Self {
+        Self { shared: self.shared().clone().into(), ..*self }
+    }
+}
+
+impl Drop for Buffer {
+    #[inline]
+    fn drop(&mut self) {
+        match self.shared.get() {
+            Some(shared) => shared.dropped_at_home(),
+            None => {
+                let death = self.birth.timeline().at(self.home.until_now(self.birth.epoch()));
+                // SAFETY: this handle owns the lease.
+                unsafe { self.lease.release_at(self.len, death) };
+            }
+        }
+    }
+}
+
+impl fmt::Debug for Buffer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Buffer")
+            .field("address", &format_args!("{:#x}", self.address))
+            .field("len", &self.len)
+            .finish_non_exhaustive()
+    }
+}

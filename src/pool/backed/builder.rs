@@ -1,0 +1,197 @@
+//! Checks a pool's description, and builds it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::blocking::Line;
+use super::group::Group;
+use super::ledger::Ledger;
+use super::member::Strategy;
+use super::part::Shape;
+use super::{Core, GRANULE, Member, Part, Pool, SlabPolicy};
+use crate::backend::{Backend, Memory};
+use crate::pool::{Block, LARGEST_ALIGNMENT, check_alignment, check_count};
+use crate::range::LARGEST;
+use crate::sync::shim::{AtomicU64, Mutex, Padded};
+use crate::sync::{Notification, Os, Pins};
+use crate::{Capabilities, Error, ErrorKind, Result};
+
+/// A heap's slabs are multiples of this, unless a policy says otherwise.
+const USUAL_SLAB: u64 = 2 << 20;
+
+/// Describes a [`Pool`]. With no [`member`](Self::member), it is one heap of the device's memory.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct PoolBuilder {
+    backend: Arc<dyn Backend>,
+    members: Vec<Member>,
+    budget: u64,
+    timeout: Option<Duration>,
+    fair: bool,
+}
+
+impl PoolBuilder {
+    pub(super) fn new(backend: Arc<dyn Backend>) -> Self {
+        Self { backend, members: Vec::new(), budget: u64::MAX, timeout: None, fair: false }
+    }
+
+    /// The most bytes that the pool ever holds from the backend. Pages and slabs count in full. A
+    /// heap whose budget is less than one page uses slabs of the budget's size.
+    pub fn budget(self, bytes: u64) -> Self {
+        Self { budget: bytes, ..self }
+    }
+
+    /// How long a request with no deadline of its own blocks. By default it never gives up.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout: Some(timeout), ..self }
+    }
+
+    /// Serves blocked requests in the order they came, and nobody else while any is blocked. Small
+    /// requests then cannot starve a large one, but they wait behind it with memory idle.
+    pub fn fair(self, fair: bool) -> Self {
+        Self { fair, ..self }
+    }
+
+    /// Adds a member, after those added before.
+    pub fn member(mut self, member: Member) -> Self {
+        self.members.push(member);
+        self
+    }
+
+    /// Builds the pool. It commits no memory yet.
+    ///
+    /// # Errors
+    ///
+    /// [`Invalid`](ErrorKind::Invalid) if a member's limits contradict each other, and
+    /// [`Unsupported`](ErrorKind::Unsupported) if the device lacks its kind of memory.
+    pub fn build(mut self) -> Result<Pool> {
+        if self.members.is_empty() {
+            self.members.push(Member::heap());
+        }
+        let (notification, pins) = (Arc::default(), Arc::default());
+        let members = self.members.iter().enumerate();
+        let groups = members.map(|(at, member)| self.group(at, member, (&notification, &pins)));
+        let groups: Box<[Group]> = groups.collect::<Result<_>>()?;
+        Ok(Pool::from_core(Core {
+            ledger: Padded(Mutex::new(Ledger::new(groups.len()))),
+            backend: self.backend,
+            groups,
+            notification,
+            pins,
+            budget: AtomicU64::new(self.budget),
+            closed: Default::default(),
+            timeout: self.timeout,
+            line: Line::new(self.fair),
+            queues: Default::default(),
+            outcomes: Default::default(),
+            tally: Default::default(),
+        }))
+    }
+
+    fn group(
+        &self,
+        group: usize,
+        member: &Member,
+        (notification, pins): (&Arc<Notification<Os>>, &Arc<Pins>),
+    ) -> Result<Group> {
+        let memory = self.memory(member)?;
+        let is_heap = member.strategy == Strategy::Heap;
+        if !(1..=if is_heap { 256 } else { 1 }).contains(&member.shards) {
+            return Err(Error::invalid(
+                "a heap has from 1 to 256 shards, and other members have 1",
+            ));
+        }
+        if member.sizes.0 > member.sizes.1 {
+            return Err(Error::invalid("a member's range of sizes is empty"));
+        }
+        let page = memory.page_size().filter(|&page| member.slabs.is_none() && page <= self.budget);
+        let usual = USUAL_SLAB.min(self.budget & !(GRANULE - 1)).max(GRANULE);
+        let policy = match member.slabs {
+            Some(policy) => checked(policy)?,
+            None if is_heap && page.is_none() => checked(SlabPolicy::new().multiple(usual))?,
+            None => checked(SlabPolicy::new())?,
+        };
+        let mut capabilities = Capabilities {
+            properties: memory.properties(),
+            smallest: member.sizes.0,
+            largest: member.sizes.1.min(policy.largest),
+            alignment: GRANULE,
+            largest_alignment: LARGEST_ALIGNMENT,
+        };
+        let part = |shape, page, dedicated| Part {
+            shape,
+            notification: notification.clone(),
+            pins: pins.clone(),
+            group,
+            page,
+            dedicated,
+            memory: memory.clone(),
+            slabs: Mutex::default(),
+        };
+        if let Strategy::Fixed { size, alignment, count } = member.strategy {
+            if member.slabs.is_some() {
+                return Err(Error::invalid("a fixed pool has one slab, and takes no slab policy"));
+            }
+            let (blocks, stride) = blocks(size, alignment, count)?;
+            capabilities.largest = capabilities.largest.min(stride);
+            capabilities.alignment = alignment.max(GRANULE);
+            capabilities.largest_alignment = capabilities.alignment;
+            let parts = [part(Shape::blocks(blocks, stride), None, false)].into();
+            return Ok(Group { capabilities, policy, parts, shards: 1 });
+        }
+        let shards = if is_heap { member.shards } else { 0 };
+        let heaps = (0..shards).map(|_| part(Shape::heap(false), page, false));
+        let parts = heaps.chain([part(Shape::heap(true), None, true)]).collect();
+        Ok(Group { capabilities, policy, parts, shards })
+    }
+
+    fn memory(&self, member: &Member) -> Result<Arc<dyn Memory>> {
+        let memory =
+            member.memory.clone().map_or_else(|| self.backend.memory(member.properties), Ok)?;
+        let is_unit = |unit: u64| unit >= GRANULE && check_alignment(unit).is_ok();
+        if !is_unit(memory.alignment()) || !memory.page_size().is_none_or(is_unit) {
+            let text = "the memory's alignment or page size is not a power of two from 256 to 2^30";
+            return Err(Error::invalid(text));
+        }
+        if !memory.properties().satisfies(member.properties) {
+            let text =
+                format!("the memory is {:?}, not {:?}", memory.properties(), member.properties);
+            return Err(Error::new(ErrorKind::Unsupported, text));
+        }
+        Ok(memory)
+    }
+}
+
+/// The policy with its multiple and its largest slab in whole granules.
+fn checked(policy: SlabPolicy) -> Result<SlabPolicy> {
+    if !(1..=1 << 39).contains(&policy.multiple) || policy.most == 0 {
+        return Err(Error::invalid(
+            "the slab multiple is not from 1 to 2^39, or no slab is allowed",
+        ));
+    }
+    let multiple =
+        policy.multiple << GRANULE.ilog2().saturating_sub(policy.multiple.trailing_zeros());
+    let largest = policy.largest.min(LARGEST) / multiple * multiple;
+    if policy.smallest.max(1) > largest {
+        return Err(Error::invalid("the smallest slab, once rounded, is above the largest slab"));
+    }
+    if policy.smallest > policy.largest_pool {
+        return Err(Error::invalid("the smallest slab is above the largest pool"));
+    }
+    Ok(SlabPolicy { multiple, largest, ..policy })
+}
+
+/// A fixed pool's metadata, and the distance between its blocks.
+fn blocks(size: u64, alignment: u64, count: u64) -> Result<(Box<[Block]>, u64)> {
+    check_alignment(alignment)?;
+    check_count(count)?;
+    let stride = size.checked_next_multiple_of(alignment.max(GRANULE));
+    let stride = stride.filter(|stride| (1..=LARGEST).contains(&stride.saturating_mul(count)));
+    let stride =
+        stride.ok_or(Error::invalid("the blocks are empty, or above 2^47 bytes in all"))?;
+    let mut blocks = Vec::new();
+    let no_room = Error::fixed(ErrorKind::OutOfMemory, "no host memory for the blocks' metadata");
+    blocks.try_reserve_exact(count as usize).map_err(|_| no_room)?;
+    blocks.resize_with(count as usize, Block::default);
+    Ok((blocks.into(), stride))
+}

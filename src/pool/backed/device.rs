@@ -1,0 +1,46 @@
+//! A backend, and its default pool.
+
+use std::sync::{Arc, OnceLock};
+
+use super::{Member, Pool, PoolBuilder};
+use crate::backend::Backend;
+use crate::backend::host::Host;
+use crate::{Properties, Result};
+
+/// One device. Clones share it and its default pool.
+#[derive(Clone, Debug)]
+pub struct Device {
+    pub(super) backend: Arc<dyn Backend>,
+    pool: Arc<OnceLock<Pool>>,
+}
+
+impl Device {
+    /// The device of a backend.
+    pub fn new(backend: impl Backend) -> Self {
+        Self { backend: Arc::new(backend), pool: Arc::default() }
+    }
+
+    /// The CPU: real memory, and queues that are worker threads.
+    pub fn host() -> Self {
+        Self::new(Host::new())
+    }
+
+    /// The default pool: no budget, and a heap for each of device, shared and pinned host memory
+    /// that the device has.
+    ///
+    /// # Errors
+    ///
+    /// Whatever the backend reports, if it has none of those.
+    pub fn pool(&self) -> Result<&Pool> {
+        if let Some(pool) = self.pool.get() {
+            return Ok(pool);
+        }
+        let kinds = [Properties::DEVICE, Properties::SHARED, Properties::HOST];
+        let members = kinds.into_iter().filter_map(|kind| self.backend.memory(kind).ok());
+        let builder = members.fold(PoolBuilder::new(self.backend.clone()), |builder, memory| {
+            builder.member(Member::heap().memory(memory))
+        });
+        let pool = builder.build()?;
+        Ok(self.pool.get_or_init(|| pool))
+    }
+}

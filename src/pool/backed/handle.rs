@@ -1,0 +1,227 @@
+//! The pool as its users hold it.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::blocking::Turn;
+use super::part::Shape;
+use super::shrink::is_timeout;
+use super::{Core, Device, Footprint, PoolBuilder, Requester};
+use crate::backend::Slab;
+use crate::range::Claim;
+use crate::sync::shim::Ordering::Relaxed;
+use crate::sync::shim::thread;
+use crate::{Capabilities, Deadline, Error, ErrorKind, Frontier, Notification, Os, Outcome};
+use crate::{Request, Reservation, Result, Stats};
+
+/// Memory of one device, under one budget. Clones share it.
+///
+/// Most programs allocate through a [`Queue`](crate::Queue). A runtime that tracks its own order
+/// calls [`acquire`](Self::acquire) or [`allocate`](Self::allocate) with a [`Frontier`].
+///
+/// When the last clone and the last of its queues have gone, the pool closes. If buffers or work
+/// are still outstanding then, a thread named `fencepool-close` waits for them and gives the memory
+/// back, so that neither this drop nor a buffer's has to wait.
+#[derive(Clone)]
+pub struct Pool {
+    pub(crate) core: Arc<Core>,
+    _closer: Arc<Closer>,
+}
+
+struct Closer(Arc<Core>);
+
+impl Drop for Closer {
+    fn drop(&mut self) {
+        if self.0.close(Deadline::NOW).is_err_and(|error| is_timeout(&error)) {
+            let core = self.0.clone();
+            let closer = thread::Builder::new().name("fencepool-close".into()).spawn(move || {
+                // Whatever the answer, no reservation is live, and nobody is left to tell.
+                let _ = core.close(Deadline::NEVER);
+                core.pins.drain();
+            });
+            if closer.is_err() {
+                // Buffers point into it, so it has to stay.
+                std::mem::forget(self.0.clone());
+            }
+        } else {
+            self.0.pins.drain();
+        }
+    }
+}
+
+impl Pool {
+    /// Starts to describe a pool of `device`'s memory.
+    pub fn builder(device: &Device) -> PoolBuilder {
+        PoolBuilder::new(device.backend.clone())
+    }
+
+    pub(super) fn from_core(core: Core) -> Self {
+        let core = Arc::new(core);
+        Self { _closer: Arc::new(Closer(core.clone())), core }
+    }
+
+    /// Tries once, for a requester that is ordered after `requester`. It never waits for memory.
+    /// After a refusal, the [`notification`](Self::notification) is signalled when any memory that
+    /// was pending completes.
+    ///
+    /// # Errors
+    ///
+    /// The request can never succeed ([`Invalid`](ErrorKind::Invalid),
+    /// [`TooLarge`](ErrorKind::TooLarge), [`Unsupported`](ErrorKind::Unsupported),
+    /// [`Quarantined`](ErrorKind::Quarantined), [`Closed`](ErrorKind::Closed)), or the backend failed.
+    #[inline]
+    pub fn acquire(
+        &self,
+        request: impl Into<Request>,
+        requester: &Frontier,
+    ) -> Result<Outcome<Reservation<'_>>> {
+        let request = request.into();
+        if let Some(part) = self.core.plain_route(&request, 0)
+            && let Shape::Blocks(blocks) = &part.shape
+            && let Some((index, birth)) = blocks.fixed.take_known(requester)
+        {
+            let claim =
+                Claim { index, address: blocks.address(index), birth: birth.into(), fresh: false };
+            // SAFETY: the part has just handed out the block.
+            return Ok(Outcome::Reused(unsafe { Reservation::new(part, claim, blocks.stride) }));
+        }
+        self.search(&request, requester)
+    }
+
+    #[inline(never)]
+    fn search(&self, request: &Request, known: &Frontier) -> Result<Outcome<Reservation<'_>>> {
+        let who = Requester { known, queue: None, lane: 0 };
+        Ok(self.core.attempt(request, 1, who, &Turn::default())?.outcome)
+    }
+
+    /// Waits until there is room, or the request's deadline passes. The result needs no wait.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`acquire`](Self::acquire), at once. Otherwise [`TimedOut`](ErrorKind::TimedOut), or
+    /// [`OutOfMemory`](ErrorKind::OutOfMemory) for a request that is
+    /// [`pending_only`](Request::pending_only).
+    pub fn allocate(
+        &self,
+        request: impl Into<Request>,
+        requester: &Frontier,
+    ) -> Result<Reservation<'_>> {
+        let request = Request { device_wait: None, ..request.into().uncapped() };
+        let who = Requester { known: requester, queue: None, lane: 0 };
+        self.core.block(&request, |turn| {
+            let answer = self.core.attempt(&request, 1, who, turn)?;
+            let refusal = answer.refusal();
+            Ok(answer.outcome.ready().ok_or(refusal))
+        })
+    }
+
+    /// The slab that a reservation lies in, and its offset there. `None` if it is empty, or is from
+    /// an [`arena`](crate::arena) pool.
+    pub fn locate(reservation: &Reservation<'_>) -> Option<(Slab, u64)> {
+        reservation.part()?.locate(reservation.address())
+    }
+
+    /// What a request would really take, by the arithmetic that [`acquire`](Self::acquire) uses.
+    ///
+    /// # Errors
+    ///
+    /// As for `acquire`, if the request can never succeed.
+    pub fn conform(&self, request: impl Into<Request>) -> Result<Footprint> {
+        Ok(match self.core.route(&request.into(), 0)? {
+            Some(at) => {
+                Footprint { size: at.want.size, alignment: at.want.alignment, commit: at.commit }
+            }
+            None => Footprint { size: 0, alignment: 1, commit: 0 },
+        })
+    }
+
+    /// The requests that each member takes, in the order that they are tried.
+    pub fn capabilities(&self) -> impl Iterator<Item = Capabilities> {
+        self.core.groups.iter().map(|group| group.capabilities)
+    }
+
+    /// Commits memory to the first member ahead of need, until the pool holds at least `bytes`.
+    ///
+    /// # Errors
+    ///
+    /// [`TooLarge`](ErrorKind::TooLarge) if a limit is in the way,
+    /// [`Unsupported`](ErrorKind::Unsupported) for a direct pool, [`Closed`](ErrorKind::Closed), or
+    /// whatever the backend reports. What was committed by then stays.
+    pub fn reserve(&self, bytes: u64) -> Result<()> {
+        self.core.reserve(bytes)
+    }
+
+    /// Gives back idle pages and slabs until the pool holds `bytes` at most, or has no more to give.
+    /// It does not wait for work: what is still pending goes at a later trim.
+    ///
+    /// # Errors
+    ///
+    /// Whatever the backend reports. Memory that it would not take is quarantined.
+    pub fn trim(&self, bytes: u64) -> Result<()> {
+        self.core.trim(&mut self.core.ledger.0.lock(), bytes).1
+    }
+
+    /// Changes the budget, and wakes blocked requests. To lower it, the pool is trimmed first.
+    ///
+    /// # Errors
+    ///
+    /// [`TooLarge`](ErrorKind::TooLarge) if the pool still holds more than `bytes` after the trim,
+    /// or those of [`trim`](Self::trim). The budget then stays as it was.
+    pub fn set_budget(&self, bytes: u64) -> Result<()> {
+        let mut ledger = self.core.ledger.0.lock();
+        if ledger.committed > bytes {
+            self.core.trim(&mut ledger, bytes).1?;
+        }
+        if ledger.committed > bytes {
+            let text =
+                format!("the pool cannot get below {} bytes, so not to {bytes}", ledger.committed);
+            return Err(Error::new(ErrorKind::TooLarge, text));
+        }
+        self.core.budget.store(bytes, Relaxed);
+        self.core.notification.signal();
+        Ok(())
+    }
+
+    /// Fails every present and later request, waits for all memory to be released and to complete,
+    /// and gives it back.
+    ///
+    /// # Errors
+    ///
+    /// [`TimedOut`](ErrorKind::TimedOut): the pool stays closed, and this can be called again.
+    /// [`Quarantined`](ErrorKind::Quarantined), or the backend's error, if some memory has to stay.
+    pub fn close(&self, deadline: Deadline) -> Result<()> {
+        self.core.close(deadline)
+    }
+
+    /// The accounts. This waits for a growth or trim that is under way, and calls no driver.
+    pub fn stats(&self) -> Stats {
+        let (ledger, tally) = (self.core.ledger.0.lock(), &self.core.tally);
+        Stats {
+            committed_bytes: ledger.committed,
+            peak_committed_bytes: ledger.peak,
+            budget: self.core.budget(),
+            slabs: ledger.slabs(),
+            commits: ledger.commits,
+            decommits: ledger.decommits,
+            events: tally.events.load(Relaxed),
+            waits: tally.waits.load(Relaxed),
+            stalls: tally.stalls.load(Relaxed),
+            ..self.core.outcomes.stats(&self.core.survey())
+        }
+    }
+
+    /// Signalled by anything in this pool that could change the answer to a request. Memory that
+    /// others give back to the driver is not among those things.
+    pub fn notification(&self) -> &Notification<Os> {
+        &self.core.notification
+    }
+}
+
+impl fmt::Debug for Pool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Pool")
+            .field("backend", &self.core.backend)
+            .field("budget", &self.core.budget())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,98 @@
+//! The pool that a backend feeds.
+//!
+//! A pool is a set of *groups*, one for each [`Member`] it was built with, under one budget. A group
+//! is one or more *parts*: a heap for each shard and one for dedicated slabs, or a fixed pool.
+//!
+//! Whatever changes the committed bytes holds the *ledger* from its check of the budget until the
+//! driver has answered (promise 3). A request takes that lock only after it has found no room, and
+//! no heap's lock is held across a driver call.
+
+mod attempt;
+mod blocking;
+mod builder;
+mod device;
+mod group;
+mod growth;
+mod handle;
+mod lease;
+mod ledger;
+mod member;
+mod part;
+mod shrink;
+mod store;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use attempt::{Answer, Requester};
+pub use blocking::{Refusal, Turn};
+pub use builder::PoolBuilder;
+pub use device::Device;
+pub use group::Footprint;
+pub use handle::Pool;
+pub use lease::Lease;
+pub use member::{Member, SlabPolicy};
+pub use part::Part;
+
+use super::{Outcomes, Survey};
+use crate::backend::Backend;
+use crate::sync::shim::Ordering::Relaxed;
+use crate::sync::shim::{AtomicBool, AtomicU64, Mutex, Padded};
+use crate::sync::{Notification, Os, Pins};
+use crate::timeline::Tally;
+use crate::{Error, ErrorKind, Result};
+
+/// What every address and size is a multiple of.
+const GRANULE: u64 = 256;
+
+/// What the handles of a pool, its queues and its tear-down share.
+pub struct Core {
+    pub backend: Arc<dyn Backend>,
+    groups: Box<[group::Group]>,
+    pub notification: Arc<Notification<Os>>,
+    pins: Arc<Pins>,
+    /// Written under the ledger. `u64::MAX` means none.
+    budget: AtomicU64,
+    closed: AtomicBool,
+    timeout: Option<Duration>,
+    line: blocking::Line,
+    /// Counts queues, to spread them over shards.
+    queues: AtomicU64,
+    ledger: Padded<Mutex<ledger::Ledger>>,
+    outcomes: Outcomes,
+    pub tally: Tally,
+}
+
+impl Core {
+    fn parts(&self) -> impl Iterator<Item = &Part> {
+        self.groups.iter().flat_map(|group| &group.parts)
+    }
+
+    fn budget(&self) -> Option<u64> {
+        Some(self.budget.load(Relaxed)).filter(|&budget| budget != u64::MAX)
+    }
+
+    fn check_open(&self) -> Result<()> {
+        match self.closed.load(Relaxed) {
+            true => Err(Error::fixed(ErrorKind::Closed, "the pool is closed")),
+            false => Ok(()),
+        }
+    }
+
+    /// Whether a request may take what it finds without further ado.
+    #[inline]
+    fn is_calm(&self) -> bool {
+        !self.closed.load(Relaxed) && self.line.is_empty()
+    }
+
+    fn survey(&self) -> Survey {
+        let mut survey = Survey::default();
+        self.parts().for_each(|part| part.survey(&mut survey));
+        survey
+    }
+
+    /// The number by which a new queue picks its shard.
+    pub fn next_lane(&self) -> u32 {
+        self.queues.fetch_add(1, Relaxed) as u32
+    }
+}

@@ -1,0 +1,142 @@
+//! One block's metadata.
+//!
+//! Its owner (whoever popped it) writes it, and anyone may read it while it is on a stack. Such a
+//! reader trusts what it read only if the stack's head has not changed since.
+
+use crate::pool::heap::Death;
+use crate::sync::shim::Ordering::{Acquire, Relaxed, Release};
+use crate::sync::shim::{AtomicU32, AtomicU64};
+use crate::timeline::{Frontier, Point, Timeline};
+
+/// The one or two timelines that a block is filed under.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Key(pub u64);
+
+impl Key {
+    /// Waits for nothing.
+    pub const IDLE: Self = Self::new(Timeline::NONE, Timeline::NONE);
+
+    #[inline]
+    pub const fn new(first: Timeline, second: Timeline) -> Self {
+        Self((second.0 as u64) << 32 | first.0 as u64)
+    }
+
+    #[inline]
+    pub fn at(self, epochs: [u64; 2]) -> Watch {
+        Watch([
+            Timeline(self.0 as u32).at(epochs[0]),
+            Timeline((self.0 >> 32) as u32).at(epochs[1]),
+        ])
+    }
+}
+
+/// The part of a death frontier that can be read without owning the block: all of it, up to two
+/// points.
+#[derive(Clone, Copy, Debug)]
+pub struct Watch(pub [Point; 2]);
+
+impl Watch {
+    pub const IDLE: Self = Self([Point::NONE; 2]);
+
+    #[inline]
+    pub fn key(self) -> Key {
+        Key::new(self.0[0].timeline(), self.0[1].timeline())
+    }
+
+    pub fn points(self) -> impl Iterator<Item = Point> {
+        self.0.into_iter().filter(|point| point.timeline() != Timeline::NONE)
+    }
+
+    pub fn is_within(self, reach: &impl Fn(Timeline) -> u64) -> bool {
+        self.points().all(|point| point.epoch() <= reach(point.timeline()))
+    }
+}
+
+/// On its own cache lines where there is `std`, since neighbours belong to different threads.
+#[derive(Debug, Default)]
+#[cfg_attr(feature = "std", repr(C, align(128)))]
+pub struct Block {
+    pub link: AtomicU32,
+    key: AtomicU64,
+    epochs: [AtomicU64; 2],
+    /// The earliest epochs of this block and all under it.
+    floor: [AtomicU64; 2],
+    /// Counts hand-outs and releases, so it is odd while the block is reserved.
+    turns: AtomicU64,
+    /// `turns` when the memory was last committed.
+    committed_at: AtomicU64,
+    /// The whole frontier, if it has more than two points.
+    pub more: Death,
+}
+
+// Release and Acquire here pair with each other: a reader that sees a later owner's value also sees
+// that owner's pop, and so finds the head changed.
+#[inline]
+fn publish(cell: &AtomicU64, value: u64) {
+    cell.store(value, Release);
+}
+
+#[inline]
+fn peek(cell: &AtomicU64) -> u64 {
+    cell.load(Acquire)
+}
+
+impl Block {
+    #[inline]
+    pub fn watch(&self) -> Watch {
+        Key(peek(&self.key)).at([self.first_epoch(), peek(&self.epochs[1])])
+    }
+
+    #[inline]
+    pub fn first_epoch(&self) -> u64 {
+        peek(&self.epochs[0])
+    }
+
+    #[inline]
+    pub fn set_watch(&self, watch: Watch) {
+        publish(&self.key, watch.key().0);
+        publish(&self.epochs[0], watch.0[0].epoch());
+        publish(&self.epochs[1], watch.0[1].epoch());
+    }
+
+    #[inline]
+    pub fn floor(&self) -> [u64; 2] {
+        [peek(&self.floor[0]), peek(&self.floor[1])]
+    }
+
+    #[inline]
+    pub fn set_floor(&self, watch: Watch, below: [u64; 2]) {
+        publish(&self.floor[0], watch.0[0].epoch().min(below[0]));
+        publish(&self.floor[1], watch.0[1].epoch().min(below[1]));
+    }
+
+    #[inline]
+    pub fn turns(&self) -> u64 {
+        self.turns.load(Relaxed)
+    }
+
+    /// Only the owner counts, so this needs no read-modify-write.
+    #[inline]
+    pub fn turn(&self) {
+        self.turns.store(self.turns().wrapping_add(1), Relaxed);
+    }
+
+    pub fn is_fresh(&self) -> bool {
+        self.committed_at.load(Relaxed) == self.turns()
+    }
+
+    pub fn refresh(&self) {
+        self.committed_at.store(self.turns(), Relaxed);
+    }
+
+    /// Takes the death frontier out.
+    ///
+    /// # Safety
+    ///
+    /// The caller owns the block.
+    pub unsafe fn take_death(&self) -> Frontier {
+        // SAFETY: the caller's.
+        let more = unsafe { self.more.replace(Frontier::new()) };
+        if more.points().is_empty() { self.watch().points().collect() } else { more }
+    }
+}

@@ -1,0 +1,378 @@
+//! Equal blocks on lock-free stacks, one pair for each set of timelines that blocks wait for.
+//!
+//! A search looks at blocks where they lie, and pops only when it knows that it will gain one. So a
+//! search that finds nothing hides nothing and wakes nobody. Each block records the earliest epochs
+//! under it, which rules out a whole stack in one look.
+
+mod block;
+mod shelves;
+
+use core::ops::ControlFlow;
+
+pub use block::Block;
+use block::{Key, Watch};
+use shelves::{Shelf, Shelves};
+
+use super::stats::Survey;
+use crate::range::{Claim, Pending, Totals};
+use crate::sync::FreeList;
+use crate::timeline::{Frontier, Point, Progress, Timeline};
+use crate::{Error, Notification, Platform, Request, Result};
+
+pub struct Fixed<B> {
+    blocks: B,
+    shelves: Shelves,
+}
+
+/// Blocks that a search has popped, chained by their links.
+#[derive(Debug)]
+pub struct Taken(Option<u32>);
+
+pub fn check_count(count: u64) -> Result<()> {
+    match (1..FreeList::CAPACITY.into()).contains(&count) {
+        true => Ok(()),
+        false => Err(Error::invalid("a fixed pool has from 1 to 16,777,214 blocks")),
+    }
+}
+
+/// Whether one block serves a request.
+#[inline]
+pub fn check_block(request: &Request, size: u64, alignment: u64) -> Result<()> {
+    super::check_alignment(request.alignment)?;
+    if request.alignment > alignment {
+        return Err(Error::invalid("the alignment is above that of the pool's blocks"));
+    }
+    if request.size > size {
+        return Err(Error::too_large(request.size, &"a block", size));
+    }
+    Ok(())
+}
+
+impl<B: AsRef<[Block]>> Fixed<B> {
+    /// The caller owns every block, until it calls [`stock`](Self::stock).
+    pub fn new(blocks: B) -> Self {
+        Self { blocks, shelves: Shelves::default() }
+    }
+
+    pub fn capacity(&self) -> u32 {
+        self.blocks.as_ref().len() as u32
+    }
+
+    #[inline]
+    fn block(&self, index: u32) -> Option<&Block> {
+        self.blocks.as_ref().get(index as usize)
+    }
+
+    /// Frees every block as fresh memory.
+    ///
+    /// # Safety
+    ///
+    /// The caller owns them all.
+    pub unsafe fn stock(&self) {
+        // SAFETY: the caller's.
+        unsafe { self.forget_deaths() };
+        for (index, block) in self.blocks.as_ref().iter().enumerate().rev() {
+            block.refresh();
+            self.shelve(index as u32, block, Watch::IDLE);
+        }
+    }
+
+    /// # Safety
+    ///
+    /// The caller owns every block.
+    pub unsafe fn forget_deaths(&self) {
+        for block in self.blocks.as_ref() {
+            // SAFETY: the caller's.
+            unsafe { block.more.replace(Frontier::new()) };
+        }
+    }
+
+    /// The caller then signals the notification.
+    ///
+    /// # Safety
+    ///
+    /// The caller holds the block's reservation, and gives it up.
+    #[inline]
+    pub unsafe fn release(&self, index: u32, death: Frontier) {
+        let Some(block) = self.block(index) else { return };
+        block.turn();
+        let watch = match *death.points() {
+            [] => Watch::IDLE,
+            [only] => Watch([only, Point::NONE]),
+            [first, second] => Watch([first, second]),
+            [first, second, ..] => {
+                // SAFETY: the caller owns the block.
+                unsafe { block.more.replace(death) };
+                Watch([first, second])
+            }
+        };
+        self.shelve(index, block, watch);
+    }
+
+    #[inline]
+    fn shelve(&self, index: u32, block: &Block, watch: Watch) {
+        block.set_watch(watch);
+        self.push(&self.shelves.home(watch.key()).stacks[0], index, block, watch);
+    }
+
+    #[inline]
+    fn push(&self, stack: &FreeList, index: u32, block: &Block, watch: Watch) {
+        stack.push(index, &block.link, |below| {
+            let below = below.and_then(|below| self.block(below));
+            block.set_floor(watch, below.map_or([u64::MAX; 2], Block::floor));
+        });
+    }
+
+    /// The steady path: the block last released on `known`'s timeline, if `known` covers it.
+    /// Returns its index and its birth.
+    #[inline]
+    pub fn take_own(&self, known: Point) -> Option<(u32, Point)> {
+        let stack = &self.shelves.find(Key::new(known.timeline(), Timeline::NONE))?.stacks[0];
+        let top = stack.top();
+        let index = top.index()?;
+        let block = self.block(index)?;
+        let epoch = block.first_epoch();
+        if epoch > known.epoch() || !stack.try_pop(top, &block.link) {
+            return None;
+        }
+        block.turn();
+        Some((index, known.timeline().at(epoch)))
+    }
+
+    /// The same, on any timeline of `requester`.
+    #[inline]
+    pub fn take_known(&self, requester: &Frontier) -> Option<(u32, Point)> {
+        requester.points().iter().find_map(|&known| self.take_own(known))
+    }
+
+    /// Pops `count` blocks that are within `reach`, or none.
+    pub fn take<P: Platform>(
+        &self,
+        count: u32,
+        reach: &impl Fn(Timeline) -> u64,
+        notification: &Notification<P>,
+    ) -> Option<Taken> {
+        let mut moved = false;
+        let taken = self.take_quietly(count, reach, &mut moved);
+        if moved {
+            // Another thread may have looked while a block was between two stacks.
+            notification.signal();
+        }
+        taken
+    }
+
+    fn take_quietly(
+        &self,
+        count: u32,
+        reach: &impl Fn(Timeline) -> u64,
+        moved: &mut bool,
+    ) -> Option<Taken> {
+        if count > 1 && self.count(reach, count) < count {
+            return None;
+        }
+        let mut taken = Taken(None);
+        for _ in 0..count {
+            let Some((index, block)) = self.pop(reach, moved) else {
+                // Another thread was quicker. Partial holders could deadlock, so give all back.
+                while let Some((index, block)) = self.next(&mut taken) {
+                    self.shelve(index, block, block.watch());
+                    *moved = true;
+                }
+                return None;
+            };
+            FreeList::chain(&block.link, taken.0.replace(index));
+        }
+        Some(taken)
+    }
+
+    fn next(&self, taken: &mut Taken) -> Option<(u32, &Block)> {
+        let index = taken.0?;
+        let block = self.block(index)?;
+        taken.0 = FreeList::below(&block.link);
+        Some((index, block))
+    }
+
+    /// Reserves the next of the blocks that were taken. Its address is its offset in blocks.
+    pub fn hand_out(&self, taken: &mut Taken, progress: &impl Progress) -> Option<Claim> {
+        let (index, block) = self.next(taken)?;
+        // SAFETY: `taken` owned the block, and has let go of it.
+        let (mut birth, fresh) = (unsafe { block.take_death() }, block.is_fresh());
+        progress.prune(&mut birth);
+        block.turn();
+        Some(Claim { index, address: index.into(), birth, fresh })
+    }
+
+    fn pop(&self, reach: &impl Fn(Timeline) -> u64, moved: &mut bool) -> Option<(u32, &Block)> {
+        [false, true].into_iter().find_map(|dig| {
+            self.shelves.all().find_map(|shelf| {
+                [1, 0].into_iter().find_map(|side| self.pop_from(shelf, side, dig, reach, moved))
+            })
+        })
+    }
+
+    fn pop_from(
+        &self,
+        shelf: &Shelf,
+        side: usize,
+        dig: bool,
+        reach: &impl Fn(Timeline) -> u64,
+        moved: &mut bool,
+    ) -> Option<(u32, &Block)> {
+        let (stack, other) = (&shelf.stacks[side % 2], &shelf.stacks[(side + 1) % 2]);
+        // How many blocks lie on top of one that is within reach.
+        let mut cover = 0;
+        loop {
+            let top = stack.top();
+            let index = top.index()?;
+            let block = self.block(index)?;
+            let watch = block.watch();
+            let usable = watch.is_within(reach);
+            if !usable && cover == 0 {
+                if dig {
+                    cover = self.depth(shelf, stack, reach)?;
+                } else if stack.top() == top {
+                    return None;
+                }
+            } else if stack.try_pop(top, &block.link) {
+                if !usable {
+                    cover -= 1;
+                    self.push(other, index, block, watch);
+                } else if let Some(blocker) = Self::blocker(block, reach) {
+                    self.shelve(index, block, Watch([blocker, watch.0[0]]));
+                } else {
+                    return Some((index, block));
+                }
+                *moved = true;
+            }
+        }
+    }
+
+    /// A point out of reach that the watch of a popped block left out.
+    fn blocker(block: &Block, reach: &impl Fn(Timeline) -> u64) -> Option<Point> {
+        let beyond = |point: &Point| point.epoch() > reach(point.timeline());
+        // SAFETY: the caller popped the block.
+        unsafe { block.more.read(|more| more.points().iter().copied().find(beyond)) }
+    }
+
+    /// Visits the blocks of a stack from the top, with each one's depth, watch and the earliest
+    /// points from there down. If the stack changes, it starts again at depth 0.
+    fn walk<R>(
+        &self,
+        shelf: &Shelf,
+        stack: &FreeList,
+        mut visit: impl FnMut(u32, Watch, Watch) -> ControlFlow<Option<R>>,
+    ) -> Option<R> {
+        let mut top = stack.top();
+        let (mut at, mut depth) = (top.index(), 0);
+        while let Some(block) = at.and_then(|index| self.block(index)) {
+            let (watch, floor) = (block.watch(), shelf.key().at(block.floor()));
+            let (below, now) = (FreeList::below(&block.link), stack.top());
+            if now != top {
+                (top, at, depth) = (now, now.index(), 0);
+            } else if let ControlFlow::Break(found) = visit(depth, watch, floor) {
+                return found;
+            } else {
+                (at, depth) = (below, depth + 1);
+            }
+        }
+        None
+    }
+
+    fn depth(
+        &self,
+        shelf: &Shelf,
+        stack: &FreeList,
+        reach: &impl Fn(Timeline) -> u64,
+    ) -> Option<u32> {
+        self.walk(shelf, stack, |depth, watch, floor| match watch.is_within(reach) {
+            true => ControlFlow::Break(Some(depth)),
+            false if floor.is_within(reach) => ControlFlow::Continue(()),
+            false => ControlFlow::Break(None),
+        })
+    }
+
+    fn stacks(&self) -> impl Iterator<Item = (&Shelf, &FreeList)> {
+        self.shelves.all().flat_map(|shelf| shelf.stacks.iter().map(move |stack| (shelf, stack)))
+    }
+
+    /// The free blocks within `reach`, counted up to `enough`.
+    pub fn count(&self, reach: &impl Fn(Timeline) -> u64, enough: u32) -> u32 {
+        self.stacks().fold(0, |before, (shelf, stack)| {
+            let mut total = before;
+            self.walk::<()>(shelf, stack, |depth, watch, floor| {
+                total = if depth == 0 { before } else { total };
+                if total >= enough || !floor.is_within(reach) {
+                    return ControlFlow::Break(None);
+                }
+                total += u32::from(watch.is_within(reach));
+                ControlFlow::Continue(())
+            });
+            total
+        })
+    }
+
+    /// Reports what free blocks wait for. A caller that does this, then searches, and then arms
+    /// these points, is woken for everything that its search did not see.
+    pub fn pending(&self, progress: &impl Progress, mut visit: impl FnMut(Pending)) {
+        let idle: *const Shelf = &self.shelves.idle.0;
+        for (shelf, stack) in self.stacks().filter(|&(shelf, _)| !core::ptr::eq(shelf, idle)) {
+            self.walk::<()>(shelf, stack, |_, watch, floor| {
+                let under_way = |point: &Point| {
+                    !progress.has_failed(point.timeline()) && !progress.is_complete(*point)
+                };
+                let all = floor.key() != Key::IDLE && floor.points().all(|point| under_way(&point));
+                for next in if all { floor } else { watch }.points().filter(under_way) {
+                    visit(Pending { next, last: u64::MAX, bytes: u64::MAX });
+                }
+                if all { ControlFlow::Break(None) } else { ControlFlow::Continue(()) }
+            });
+        }
+    }
+
+    /// The blocks that failed timelines may still touch.
+    pub fn quarantined(&self, progress: &impl Progress) -> u32 {
+        let healthy = |key: Key| {
+            key != Key::IDLE
+                && key.at([0; 2]).points().all(|at| !progress.has_failed(at.timeline()))
+        };
+        let idle: *const Shelf = &self.shelves.idle.0;
+        let suspect =
+            self.stacks().filter(|&(at, _)| !core::ptr::eq(at, idle) && !healthy(at.key()));
+        suspect.fold(0, |before, (shelf, stack)| {
+            let mut total = before;
+            self.walk::<()>(shelf, stack, |depth, watch, _| {
+                total = if depth == 0 { before } else { total };
+                total += u32::from(watch.points().any(|point| progress.is_lost(point)));
+                ControlFlow::Continue(())
+            });
+            total
+        })
+    }
+
+    /// Takes time in proportion to the blocks: the steady path keeps no shared count.
+    pub fn survey(
+        &self,
+        stride: u64,
+        committed: bool,
+        progress: &impl Progress,
+        survey: &mut Survey,
+    ) {
+        let (mut totals, mut handed_out) = (Totals::default(), 0);
+        for block in self.blocks.as_ref() {
+            let (turns, watch) = (block.turns(), block.watch());
+            handed_out += turns.div_ceil(2);
+            if turns % 2 == 1 {
+                totals.reservations += 1;
+                totals.reserved += stride;
+            } else if committed && watch.points().any(|point| progress.is_lost(point)) {
+                totals.quarantined += stride;
+            } else if committed {
+                let complete = watch.points().all(|point| progress.is_complete(point));
+                *(if complete { &mut totals.idle } else { &mut totals.pending }) += stride;
+                totals.largest_free = stride;
+            }
+        }
+        self.pending(progress, |pending| survey.note(pending));
+        survey.add(totals, handed_out);
+    }
+}

@@ -1,0 +1,117 @@
+//! The stacks that free blocks lie on: a pair for each set of timelines.
+
+use super::block::Key;
+use crate::sync::FreeList;
+use crate::sync::shim::Ordering::{Acquire, Relaxed, Release};
+use crate::sync::shim::{AtomicU64, FULL_SIZE, Padded};
+
+/// Without `std` there are 64 keys in all.
+const SHELVES: usize = match (FULL_SIZE, cfg!(feature = "std")) {
+    (false, _) => 2,
+    (true, false) => 64,
+    (true, true) => 256,
+};
+
+/// Releases go on the first stack. Digging for an older block moves the newer ones to the other,
+/// which turns them over, so that the next oldest is then on top.
+#[derive(Debug)]
+pub struct Shelf {
+    /// The key of every block here. It is set once; `IDLE` until then, and on the plain shelves.
+    key: AtomicU64,
+    pub stacks: [FreeList; 2],
+}
+
+impl Default for Shelf {
+    fn default() -> Self {
+        Self { key: AtomicU64::new(Key::IDLE.0), stacks: Default::default() }
+    }
+}
+
+impl Shelf {
+    #[inline]
+    pub fn key(&self) -> Key {
+        // Acquire: pairs with the claim in `Shelves::claim`, for the shelf's bit.
+        Key(self.key.load(Acquire))
+    }
+}
+
+pub struct Shelves {
+    /// An open-addressed table that only grows.
+    keyed: [Padded<Shelf>; SHELVES],
+    /// A shelf's bit is set before its key is.
+    in_use: [AtomicU64; SHELVES.div_ceil(64)],
+    /// Blocks that wait for nothing.
+    pub idle: Padded<Shelf>,
+    /// Blocks whose key found the table full. Nothing is known of this shelf without walking it.
+    mixed: Shelf,
+}
+
+impl Default for Shelves {
+    fn default() -> Self {
+        Self {
+            keyed: core::array::from_fn(|_| Padded::default()),
+            in_use: Default::default(),
+            idle: Padded::default(),
+            mixed: Shelf::default(),
+        }
+    }
+}
+
+#[inline]
+fn probes(key: Key) -> impl Iterator<Item = usize> {
+    let home = (key.0.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 56) as usize;
+    (0..SHELVES).map(move |step| (home + step) % SHELVES)
+}
+
+impl Shelves {
+    #[inline]
+    pub fn find(&self, key: Key) -> Option<&Shelf> {
+        for at in probes(key) {
+            let shelf = &self.keyed[at % SHELVES].0;
+            match shelf.key() {
+                Key::IDLE => return None,
+                held if held == key => return Some(shelf),
+                _ => {}
+            }
+        }
+        None
+    }
+
+    /// Where a block with this key goes.
+    #[inline]
+    pub fn home(&self, key: Key) -> &Shelf {
+        self.find(key).unwrap_or_else(|| self.claim(key))
+    }
+
+    #[cold]
+    fn claim(&self, key: Key) -> &Shelf {
+        if key == Key::IDLE {
+            return &self.idle.0;
+        }
+        for at in probes(key).map(|at| at % SHELVES) {
+            let shelf = &self.keyed[at].0;
+            if shelf.key() == Key::IDLE {
+                self.in_use[at / 64].fetch_or(1 << (at % 64), Relaxed);
+                // Release: pairs with `Shelf::key`. A loser reads the winner's key below.
+                let _ = shelf.key.compare_exchange(Key::IDLE.0, key.0, Release, Relaxed);
+            }
+            if shelf.key() == key {
+                return shelf;
+            }
+        }
+        &self.mixed
+    }
+
+    /// Every shelf that may have a block.
+    pub fn all(&self) -> impl Iterator<Item = &Shelf> {
+        let keyed = self.in_use.iter().enumerate().flat_map(move |(word, bits)| {
+            let rest = |&bits: &u64| Some(bits & bits.wrapping_sub(1));
+            core::iter::successors(Some(bits.load(Relaxed)), rest)
+                .take_while(|&bits| bits != 0)
+                .map(move |bits| {
+                    &self.keyed[(64 * word + bits.trailing_zeros() as usize) % SHELVES].0
+                })
+        });
+        keyed.chain([&self.idle.0, &self.mixed])
+    }
+}

@@ -1,0 +1,19 @@
+//! The pool protocol, the heap and the fixed pool that both profiles share, and the pool that a
+//! backend feeds.
+
+#[cfg(feature = "std")]
+mod backed;
+mod fixed;
+mod heap;
+mod request;
+mod reservation;
+mod stats;
+
+#[cfg(feature = "std")]
+pub use backed::*;
+pub use fixed::{Block, Fixed, Taken, check_block, check_count};
+pub use heap::{Cells, Death, Heap, Lookup};
+pub use request::{DeviceWait, LARGEST_ALIGNMENT, Outcome, Request, Resume};
+pub use request::{check_alignment, classify};
+pub use reservation::{Reservation, Source};
+pub use stats::{Capabilities, Outcomes, Stats, Survey};

@@ -1,0 +1,122 @@
+//! A range that one holder owns.
+
+use core::fmt;
+
+use crate::range::Claim;
+use crate::timeline::{Frontier, Point};
+
+/// Whatever a reservation goes back to.
+pub trait Source: Sync {
+    /// Keeps promise 6: it cannot fail, and does not wait, allocate or call a driver.
+    ///
+    /// # Safety
+    ///
+    /// `index` was handed out by this source, and has not been released since.
+    unsafe fn release(&self, index: u32, death: Frontier);
+
+    #[cfg(feature = "std")]
+    fn part(&self) -> Option<&super::Part> {
+        None
+    }
+}
+
+struct Nowhere;
+
+impl Source for Nowhere {
+    unsafe fn release(&self, _index: u32, _death: Frontier) {}
+}
+
+/// A range of a pool's memory, and the frontier after which nothing touches it.
+///
+/// That frontier starts as the range's birth, so giving it back unused is always safe. Raise it to
+/// cover your own work with [`release`](Self::release), and with [`use_until`](Self::use_until)
+/// before that if the work is on several timelines. Dropping it releases it at the frontier that
+/// it has.
+#[must_use = "dropping a reservation releases it"]
+pub struct Reservation<'pool> {
+    source: &'pool dyn Source,
+    index: u32,
+    address: u64,
+    size: u64,
+    /// Always has room for one more point.
+    death: Frontier,
+}
+
+impl<'pool> Reservation<'pool> {
+    /// # Safety
+    ///
+    /// `source` has just handed out the claim, and nothing else will release it.
+    #[inline]
+    pub(crate) unsafe fn new(source: &'pool dyn Source, claim: Claim, size: u64) -> Self {
+        let Claim { index, address, mut birth, .. } = claim;
+        birth.reserve_one();
+        Self { source, index, address, size, death: birth }
+    }
+
+    pub(crate) fn empty() -> Self {
+        Self { source: &Nowhere, index: 0, address: 0, size: 0, death: Frontier::new() }
+    }
+
+    /// The address of the first byte; 0 for an empty reservation. On a backend without addresses it
+    /// only tells reservations apart.
+    #[inline]
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+
+    /// The bytes reserved, which may be more than were asked for.
+    #[inline]
+    pub fn size(&self) -> u64 {
+        self.size
+    }
+
+    /// The point after which nothing touches the range: its birth, until that is raised.
+    #[inline]
+    pub fn frontier(&self) -> &Frontier {
+        &self.death
+    }
+
+    /// Says that work up to `frontier` may touch the range. Whatever room that needs is claimed
+    /// here, so that the release does not have to.
+    pub fn use_until(&mut self, frontier: &Frontier) {
+        self.death.join(frontier);
+        self.death.reserve_one();
+    }
+
+    /// Gives the range back, to be reused after `last_use` and all that was said before. This
+    /// cannot fail, and does not wait, allocate or call a driver.
+    #[inline]
+    pub fn release(mut self, last_use: Point) {
+        self.death.insert(last_use);
+    }
+
+    /// Gives up ownership without releasing.
+    #[cfg(feature = "std")]
+    pub(crate) fn dismantle(mut self) -> (Option<&'pool super::Part>, u32, Frontier) {
+        let source = core::mem::replace(&mut self.source, &Nowhere);
+        (source.part(), self.index, core::mem::take(&mut self.death))
+    }
+
+    #[cfg(feature = "std")]
+    pub(crate) fn part(&self) -> Option<&'pool super::Part> {
+        self.source.part()
+    }
+}
+
+impl Drop for Reservation<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        // SAFETY: `new` made this the one owner of the index, and it is dropped once.
+        unsafe { self.source.release(self.index, core::mem::take(&mut self.death)) };
+    }
+}
+
+impl fmt::Debug for Reservation<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Reservation")
+            .field("address", &format_args!("{:#x}", self.address))
+            .field("size", &self.size)
+            .field("frontier", &self.death)
+            .finish()
+    }
+}

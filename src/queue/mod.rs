@@ -1,0 +1,120 @@
+//! Queues: allocation and free in stream order.
+
+mod alloc;
+mod event;
+mod order;
+mod submit;
+mod track;
+
+use std::fmt;
+use std::sync::Arc;
+
+pub use event::Event;
+pub use track::Track;
+
+use crate::backend::Stream;
+use crate::timeline::{Frontier, Point, Slot, Timeline};
+use crate::{Deadline, Device, Pool, Result};
+
+/// A stream as the pool sees it. Any thread may use it.
+///
+/// Memory that is freed on a queue is reused there at once, and on another queue as soon as that is
+/// ordered after the free, or the free has completed. Order streams through [`record`](Self::record)
+/// and [`wait`](Self::wait), so that the pool learns of it.
+///
+/// Dropping a queue does not wait: its work finishes, and its memory is reused after that.
+pub struct Queue {
+    timeline: Timeline,
+    slot: &'static Slot,
+    /// Picks a shard.
+    lane: u32,
+    pool: Pool,
+    track: Arc<Track>,
+    stream: Arc<dyn Stream>,
+}
+
+impl Pool {
+    /// Creates a stream, and a queue on it that allocates from this pool.
+    ///
+    /// # Errors
+    ///
+    /// Whatever the backend reports.
+    pub fn queue(&self) -> Result<Queue> {
+        self.queue_on(self.core.backend.stream()?)
+    }
+
+    /// Creates a queue on a stream that exists already. It is a new timeline, and inherits nothing
+    /// from any other queue that had the stream.
+    ///
+    /// # Errors
+    ///
+    /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if the process has 2³⁰ queues.
+    pub fn queue_on(&self, stream: Arc<dyn Stream>) -> Result<Queue> {
+        let track = Track::start(stream.clone())?;
+        let (timeline, slot, lane) = (track.timeline, track.slot, self.core.next_lane());
+        Ok(Queue { timeline, slot, lane, pool: self.clone(), track, stream })
+    }
+}
+
+impl Device {
+    /// Creates a stream, and a queue on it that allocates from the [default pool](Self::pool).
+    ///
+    /// # Errors
+    ///
+    /// Whatever the backend reports.
+    pub fn queue(&self) -> Result<Queue> {
+        self.pool()?.queue()
+    }
+}
+
+impl Queue {
+    /// The pool that it allocates from.
+    pub fn pool(&self) -> &Pool {
+        &self.pool
+    }
+
+    /// The backend's stream.
+    pub fn stream(&self) -> &dyn Stream {
+        &*self.stream
+    }
+
+    /// The point that covers the work enqueued so far: what to release a
+    /// [`Reservation`](crate::Reservation) at. It makes no driver call, and work enqueued later may
+    /// share it.
+    #[inline]
+    pub fn now(&self) -> Point {
+        self.timeline.at(self.slot.open())
+    }
+
+    /// All that work enqueued from now on is ordered after: what to
+    /// [`acquire`](Pool::acquire) with.
+    pub fn frontier(&self) -> Frontier {
+        let mut frontier = Frontier::clone(&self.track.known());
+        frontier.insert(self.now());
+        frontier
+    }
+
+    /// Blocks until the work enqueued so far has completed.
+    ///
+    /// # Errors
+    ///
+    /// [`TimedOut`](crate::ErrorKind::TimedOut), or the queue's error if it has failed.
+    pub fn synchronize(&self, deadline: Deadline) -> Result<()> {
+        self.record()?.synchronize(deadline)
+    }
+}
+
+impl Drop for Queue {
+    fn drop(&mut self) {
+        self.track.retire();
+    }
+}
+
+impl fmt::Debug for Queue {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Queue")
+            .field("timeline", &self.timeline)
+            .field("stream", &self.stream)
+            .finish_non_exhaustive()
+    }
+}

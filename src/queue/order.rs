@@ -1,0 +1,104 @@
+//! Ordering one queue after another.
+
+use std::sync::Arc;
+
+use super::track::{Closed, is_gated};
+use super::{Event, Queue, Track};
+use crate::backend::Stream;
+use crate::sync::shim::Ordering::Relaxed;
+use crate::timeline::{Frontier, Point, Progress, Table, Tally};
+use crate::{Buffer, ErrorKind, Result};
+
+impl Queue {
+    /// Marks the work enqueued so far.
+    ///
+    /// # Errors
+    ///
+    /// The queue's error. If the driver cannot record, the queue fails with the driver's.
+    pub fn record(&self) -> Result<Event> {
+        self.track.record().map(Event)
+    }
+
+    /// Orders all later work after `event`, and after everything that `event` is ordered after. The
+    /// host does not wait. The event may be from any device or backend.
+    ///
+    /// # Errors
+    ///
+    /// The error of either queue if it has failed, or the driver's.
+    pub fn wait(&self, event: &Event) -> Result<()> {
+        self.slot.check()?;
+        if self.is_after(event.point())? { Ok(()) } else { self.follow(&event.0) }
+    }
+
+    /// Lets this queue's later work use `buffer`: orders it after the buffer's birth, and keeps the
+    /// memory from reuse until all the work that this queue has when the buffer is freed is done.
+    /// It does not order this queue after other uses.
+    ///
+    /// # Errors
+    ///
+    /// As for [`wait`](Self::wait).
+    pub fn use_buffer(&self, buffer: &Buffer) -> Result<()> {
+        self.order_after(buffer.birth())?;
+        self.record_use(buffer);
+        Ok(())
+    }
+
+    /// The second half of [`use_buffer`](Self::use_buffer) alone, for callers that order their own
+    /// streams. It makes no driver call.
+    pub fn record_use(&self, buffer: &Buffer) {
+        buffer.shared().uses().add_user(self.now());
+    }
+
+    /// Whether later work is ordered after `point` as things are.
+    pub(super) fn is_after(&self, point: Point) -> Result<bool> {
+        let timeline = point.timeline();
+        let reached =
+            Table::slot(timeline).map_or(Ok(false), |slot| slot.reached(point.epoch()))?;
+        Ok(reached
+            || timeline == self.timeline
+            || self.track.known().epoch(timeline) >= point.epoch())
+    }
+
+    /// Orders later work after a point on another queue, because the user asked.
+    pub(super) fn order_after(&self, point: Point) -> Result<()> {
+        self.slot.check()?;
+        match self.cover(point, &Tally::default())? {
+            Some(closed) => self.follow(&closed),
+            None => Ok(()),
+        }
+    }
+
+    /// The same for the pool's own sake. It gives up, rather than wait behind a gate or for a queue
+    /// that has failed.
+    pub(super) fn try_order_after(&self, frontier: &Frontier, tally: &Tally) -> Result<bool> {
+        for &point in frontier.points() {
+            match self.cover(point, tally) {
+                Ok(Some(closed)) if !is_gated(&closed.known) => self.follow(&closed)?,
+                Ok(None) if self.is_after(point).unwrap_or(false) => continue,
+                _ => return Ok(false),
+            }
+            tally.waits.fetch_add(1, Relaxed);
+        }
+        Ok(true)
+    }
+
+    fn cover(&self, point: Point, tally: &Tally) -> Result<Option<Arc<Closed>>> {
+        match Track::of(point.timeline()) {
+            Some(track) if !self.is_after(point)? => track.cover(point.epoch(), tally),
+            // A queue loses its track when it has completed or failed.
+            _ => self.is_after(point).map(|_| None),
+        }
+    }
+
+    fn follow(&self, closed: &Closed) -> Result<()> {
+        let mut after = Frontier::clone(&closed.known);
+        after.insert(closed.point);
+        Table.prune(&mut after);
+        self.track.wait(&after, |stream: &dyn Stream| match stream.wait(&*closed.marker) {
+            Err(error) if error.kind() == ErrorKind::Unsupported => {
+                stream.hold().map(|lift| closed.marker.clone().notify(lift))
+            }
+            result => result,
+        })
+    }
+}

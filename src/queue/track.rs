@@ -1,0 +1,266 @@
+//! Closing a queue's epochs, and following their completion.
+//!
+//! A free only notes the open epoch. Its marker is recorded when somebody needs it, by any thread:
+//!
+//! 1. The epoch is advanced, then the marker recorded, then the pair published. So all work that saw
+//!    the epoch open is ahead of the marker, and nobody queries a marker that was never recorded.
+//! 2. What the queue is known to be ordered after grows only once the driver's wait is enqueued.
+//! 3. A *gate* is a wait for a semaphore that has not been signalled, direct or inherited. The open
+//!    epoch is closed ahead of it, and the pool adds no wait of its own for an epoch behind it.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use crate::backend::{Marker, Stream};
+use crate::sync::shim::Ordering::Relaxed;
+use crate::sync::shim::{AtomicBool, Mutex};
+use crate::timeline::{Driver, Frontier, Kind, Point, Progress, Slot, Table, Tally, Timeline};
+use crate::{Error, ErrorKind, Result};
+
+/// How many of the oldest and of the newest epochs keep their markers when a queue has many.
+const KEPT: usize = 16;
+
+/// An epoch whose marker has been recorded.
+#[derive(Debug)]
+pub struct Closed {
+    pub point: Point,
+    pub marker: Arc<dyn Marker>,
+    /// What the queue was ordered after by then.
+    pub known: Arc<Frontier>,
+    armed: AtomicBool,
+}
+
+/// The part of a queue that other queues and pools reach, through its slot. It stays until the
+/// queue has gone and its work has completed.
+pub struct Track {
+    pub timeline: Timeline,
+    pub slot: &'static Slot,
+    /// Held across calls to this stream, and never together with another track's.
+    state: Mutex<State>,
+    /// Replaced under `state`. A lock of its own, so that allocation does not wait for the driver.
+    known: Mutex<Arc<Frontier>>,
+}
+
+struct State {
+    /// `None` once the queue has gone.
+    stream: Option<Arc<dyn Stream>>,
+    /// Published and not known to have completed, oldest first.
+    closed: VecDeque<Arc<Closed>>,
+    /// The length at which `closed` is next thinned.
+    crowded: usize,
+    spare: Vec<Arc<dyn Marker>>,
+}
+
+pub fn is_gated(known: &Frontier) -> bool {
+    let mut points = known.points().iter();
+    points
+        .any(|&point| point.timeline().kind() == Some(Kind::Semaphore) && !Table.is_complete(point))
+}
+
+impl State {
+    fn recycle(&mut self, closed: Arc<Closed>) {
+        // Another reference is somebody who can still query it, wait on it or be notified by it.
+        if let Some(Closed { mut marker, .. }) = Arc::into_inner(closed)
+            && Arc::get_mut(&mut marker).is_some()
+            && self.spare.len() < 2 * KEPT
+        {
+            self.spare.push(marker);
+        }
+    }
+
+    /// Bounds the markers of a queue that is far behind. An epoch that loses its own is covered by
+    /// the next, which is stricter; so the last one ahead of a gate stays.
+    fn thin(&mut self) {
+        let all = std::mem::take(&mut self.closed);
+        let (count, mut all) = (all.len(), all.into_iter().enumerate().peekable());
+        while let Some((at, closed)) = all.next() {
+            let last_before_gate = all.peek().is_some_and(|(_, next)| {
+                !Arc::ptr_eq(&next.known, &closed.known) && is_gated(&next.known)
+            });
+            if at < KEPT || at + KEPT >= count || last_before_gate || Arc::strong_count(&closed) > 1
+            {
+                self.closed.push_back(closed);
+            } else {
+                self.recycle(closed);
+            }
+        }
+        self.crowded = 2 * self.closed.len();
+    }
+}
+
+impl Track {
+    pub fn start(stream: Arc<dyn Stream>) -> Result<Arc<Self>> {
+        let (timeline, slot) = Table::claim(Kind::Queue)?;
+        let state = State {
+            stream: Some(stream),
+            closed: VecDeque::new(),
+            crowded: 4 * KEPT,
+            spare: Vec::new(),
+        };
+        let track =
+            Arc::new(Self { timeline, slot, state: Mutex::new(state), known: Mutex::default() });
+        slot.waitable.store(u64::MAX, Relaxed);
+        slot.set_driver(Some(track.clone()));
+        Ok(track)
+    }
+
+    pub fn of(timeline: Timeline) -> Option<Arc<Self>> {
+        let driver: Arc<dyn std::any::Any + Send + Sync> = Table::driver(timeline)?;
+        driver.downcast().ok()
+    }
+
+    pub fn known(&self) -> Arc<Frontier> {
+        self.known.lock().clone()
+    }
+
+    /// Closes the open epoch.
+    pub fn record(&self) -> Result<Arc<Closed>> {
+        self.close(&mut self.state.lock(), true)
+    }
+
+    /// Rule 1. A failure fails the queue, since its progress can no longer be seen.
+    fn close(&self, state: &mut State, open_next: bool) -> Result<Arc<Closed>> {
+        if state.spare.is_empty() {
+            self.poll_locked(state);
+        }
+        self.slot.check()?;
+        let stream =
+            state.stream.as_ref().ok_or(Error::fixed(ErrorKind::Invalid, "the queue has gone"))?;
+        let epoch = self.slot.open();
+        if open_next {
+            self.slot.open_next();
+        }
+        let marker = state.spare.pop().map_or_else(|| stream.marker(), Ok);
+        let marker = marker.and_then(|marker| stream.record(&*marker).map(|()| marker));
+        let marker = marker.inspect_err(|error| self.slot.fail(epoch, error.clone()))?;
+        let point = self.timeline.at(epoch);
+        let closed =
+            Arc::new(Closed { point, marker, known: self.known(), armed: AtomicBool::new(false) });
+        state.closed.push_back(closed.clone());
+        if state.closed.len() >= state.crowded.max(4 * KEPT) {
+            state.thin();
+        }
+        Ok(closed)
+    }
+
+    /// The first closed epoch from `epoch` on, closing the open one if need be. `None` if `epoch`
+    /// has completed.
+    pub fn cover(&self, epoch: u64, tally: &Tally) -> Result<Option<Arc<Closed>>> {
+        let mut state = self.state.lock();
+        if self.slot.reached(epoch)? {
+            return Ok(None);
+        }
+        let at = state.closed.partition_point(|closed| closed.point.epoch() < epoch);
+        if let Some(closed) = state.closed.get(at) {
+            return Ok(Some(closed.clone()));
+        }
+        let closed = self.close(&mut state, true)?;
+        tally.events.fetch_add(1, Relaxed);
+        Ok(Some(closed))
+    }
+
+    /// Rules 2 and 3: `enqueue` makes the stream wait for all of `after`.
+    pub fn wait(
+        &self,
+        after: &Frontier,
+        enqueue: impl FnOnce(&dyn Stream) -> Result<()>,
+    ) -> Result<()> {
+        let mut state = self.state.lock();
+        self.slot.check()?;
+        if is_gated(after) {
+            let ahead = self.close(&mut state, true)?;
+            self.slot.waitable.fetch_min(ahead.point.epoch(), Relaxed);
+        }
+        state.stream.as_deref().map_or(Ok(()), enqueue)?;
+        let mut known = Frontier::clone(&self.known());
+        known.join(after);
+        Table.prune(&mut known);
+        *self.known.lock() = Arc::new(known);
+        drop(state);
+        // A request that is blocked on this queue may now dominate what it needs.
+        self.slot.rouse();
+        Ok(())
+    }
+
+    fn poll_locked(&self, state: &mut State) {
+        while let Some(oldest) = state.closed.front() {
+            let epoch = oldest.point.epoch();
+            match self.slot.reached(epoch) {
+                Ok(true) => {}
+                Ok(false) => match oldest.marker.query() {
+                    Ok(true) => self.slot.advance(epoch),
+                    Ok(false) => break,
+                    Err(error) => self.slot.fail(epoch, error),
+                },
+                Err(_) => return state.closed.clear(),
+            }
+            state.closed.pop_front().into_iter().for_each(|closed| state.recycle(closed));
+        }
+        // After the queue has gone, the slot may be another's.
+        if state.stream.is_some() && self.slot.waitable.load(Relaxed) != u64::MAX {
+            let ahead = state.closed.iter().take_while(|closed| !is_gated(&closed.known)).last();
+            let ahead = ahead.map_or(0, |closed| closed.point.epoch());
+            self.slot
+                .waitable
+                .store(if is_gated(&self.known()) { ahead } else { u64::MAX }, Relaxed);
+        }
+    }
+
+    /// Closes the last epoch and opens no other, so that a buffer which outlives the queue is freed
+    /// in that one. The slot is handed on when it completes.
+    pub fn retire(&self) {
+        let mut state = self.state.lock();
+        let last = self.close(&mut state, false);
+        self.poll_locked(&mut state);
+        (state.stream, state.spare) = (None, Vec::new());
+        drop(state);
+        let (timeline, slot) = (self.timeline, self.slot);
+        match last {
+            Ok(last) if matches!(slot.reached(last.point.epoch()), Ok(false)) => {
+                last.armed.store(true, Relaxed);
+                Self::notify(slot, &last, move || Table::vacate(timeline));
+            }
+            _ => Table::vacate(timeline),
+        }
+    }
+
+    fn notify(slot: &'static Slot, closed: &Closed, then: impl FnOnce() + Send + 'static) {
+        let epoch = closed.point.epoch();
+        closed.marker.clone().notify(Box::new(move |result| {
+            match result {
+                Ok(()) => slot.advance(epoch),
+                Err(error) => slot.fail(epoch, error),
+            }
+            then();
+        }));
+    }
+}
+
+impl Driver for Track {
+    fn poll(&self) {
+        self.poll_locked(&mut self.state.lock());
+    }
+
+    fn nudge(&self, epoch: u64, insist: bool, tally: &Tally) {
+        let mut state = self.state.lock();
+        self.poll_locked(&mut state);
+        let open = epoch >= self.slot.open() && state.stream.is_some();
+        // A failure is the queue's to report.
+        if open && (insist || state.closed.is_empty()) && self.close(&mut state, true).is_ok() {
+            tally.events.fetch_add(1, Relaxed);
+        }
+    }
+
+    fn arm(&self, epoch: u64, tally: &Tally) {
+        // A failure has reached the slot, and so its watchers.
+        if let Ok(Some(closed)) = self.cover(epoch, tally)
+            && !closed.armed.swap(true, Relaxed)
+        {
+            self.poll();
+            if matches!(self.slot.reached(closed.point.epoch()), Ok(false)) {
+                tally.stalls.fetch_add(1, Relaxed);
+                Self::notify(self.slot, &closed, || {});
+            }
+        }
+    }
+}

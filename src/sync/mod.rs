@@ -1,0 +1,26 @@
+//! The kernel: a futex notification, lock-free lists, and what they need from the platform.
+
+mod free_list;
+mod inbox;
+mod locked;
+mod notification;
+#[cfg(feature = "std")]
+mod os;
+#[cfg(feature = "std")]
+mod pins;
+mod platform;
+#[cfg(feature = "std")]
+mod segments;
+pub mod shim;
+
+pub use free_list::FreeList;
+pub use inbox::Inbox;
+pub use locked::Locked;
+pub use notification::{Notification, Token};
+#[cfg(feature = "std")]
+pub use os::Os;
+#[cfg(feature = "std")]
+pub use pins::Pins;
+pub use platform::{Deadline, Lock, Platform};
+#[cfg(feature = "std")]
+pub use segments::Segments;

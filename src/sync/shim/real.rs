@@ -1,0 +1,55 @@
+//! The primitives that ship.
+
+#[cfg(target_has_atomic = "64")]
+pub use core::sync::atomic::AtomicU64;
+pub use core::sync::atomic::{AtomicBool, AtomicU32, Ordering, fence};
+#[cfg(feature = "std")]
+pub use std::sync::{Mutex as RawMutex, MutexGuard};
+#[cfg(feature = "std")]
+pub use std::thread;
+
+#[cfg(not(target_has_atomic = "64"))]
+pub use portable_atomic::AtomicU64;
+
+/// Whether tables have their real size. Models shrink those whose size does not matter.
+pub const FULL_SIZE: bool = true;
+
+/// A cell with loom's interface, which makes the extent of each access visible.
+#[derive(Debug, Default)]
+pub struct UnsafeCell<T>(core::cell::UnsafeCell<T>);
+
+impl<T> UnsafeCell<T> {
+    pub fn new(value: T) -> Self {
+        Self(core::cell::UnsafeCell::new(value))
+    }
+
+    #[inline]
+    pub fn with_mut<R>(&self, access: impl FnOnce(*mut T) -> R) -> R {
+        access(self.0.get())
+    }
+}
+
+/// Declares a static that is built on first use, and afresh in each execution of a model.
+#[cfg(feature = "std")]
+macro_rules! global {
+    ($name:ident: $kind:ty = $value:expr) => {
+        static $name: std::sync::LazyLock<$kind> = std::sync::LazyLock::new(|| $value);
+    };
+}
+#[cfg(feature = "std")]
+pub(crate) use global;
+
+/// Waits a little for another thread, for longer as `round` grows. Sleeping in the end lets a
+/// preempted thread of lower priority finish.
+#[cfg(feature = "std")]
+pub fn back_off(round: u32) {
+    match round {
+        0..8 => (0..1 << round).for_each(|_| core::hint::spin_loop()),
+        8..24 => thread::yield_now(),
+        _ => thread::sleep(core::time::Duration::from_micros(50)),
+    }
+}
+
+#[cfg(feature = "std")]
+#[path = "futex.rs"]
+pub mod futex;

@@ -1,0 +1,15 @@
+//! Timelines, the frontiers over them, and how far each has got.
+
+mod frontier;
+mod progress;
+#[cfg(feature = "std")]
+mod slot;
+#[cfg(feature = "std")]
+mod table;
+
+pub use frontier::{Frontier, Point, Timeline};
+pub use progress::{Completed, Progress};
+#[cfg(feature = "std")]
+pub use slot::{Driver, Slot, Tally};
+#[cfg(feature = "std")]
+pub use table::{Kind, Table};

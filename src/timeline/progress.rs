@@ -1,0 +1,84 @@
+//! How far timelines have got.
+
+use super::{Frontier, Point, Timeline};
+use crate::sync::shim::Ordering::{Acquire, Relaxed, Release};
+use crate::sync::shim::{AtomicBool, AtomicU64};
+
+/// One timeline's completed epoch, and whether it will ever grow again.
+#[derive(Debug, Default)]
+pub struct Completed {
+    epoch: AtomicU64,
+    failed: AtomicBool,
+}
+
+impl Completed {
+    #[inline]
+    pub fn epoch(&self) -> u64 {
+        // Acquire: pairs with `advance`, so the finished work happens before its memory's reuse.
+        self.epoch.load(Acquire)
+    }
+
+    #[inline]
+    pub fn has_failed(&self) -> bool {
+        // Acquire: pairs with `fail`, so the epoch read next is the final one.
+        self.failed.load(Acquire)
+    }
+
+    /// Failure is not completion (promise 7): a failed timeline stays where it is.
+    pub fn advance(&self, epoch: u64) {
+        if !self.failed.load(Relaxed) {
+            // Release: pairs with `epoch`.
+            self.epoch.fetch_max(epoch, Release);
+        }
+    }
+
+    pub fn fail(&self) {
+        // Release: pairs with `has_failed`.
+        self.failed.store(true, Release);
+    }
+}
+
+/// Where a pool learns of progress.
+pub trait Progress {
+    /// `None` for a timeline that is not known here. Nobody can signal it, so it has failed.
+    fn of(&self, timeline: Timeline) -> Option<&Completed>;
+
+    #[inline]
+    fn completed(&self, timeline: Timeline) -> u64 {
+        self.of(timeline).map_or(0, Completed::epoch)
+    }
+
+    fn has_failed(&self, timeline: Timeline) -> bool {
+        timeline != Timeline::NONE && self.of(timeline).is_none_or(Completed::has_failed)
+    }
+
+    fn is_complete(&self, point: Point) -> bool {
+        self.completed(point.timeline()) >= point.epoch()
+    }
+
+    /// Whether `point` will never complete.
+    fn is_lost(&self, point: Point) -> bool {
+        self.has_failed(point.timeline()) && !self.is_complete(point)
+    }
+
+    /// The last epoch of `timeline` that is safe for one who is ordered after `known` on it.
+    fn reach(&self, timeline: Timeline, known: u64) -> u64 {
+        if self.has_failed(timeline) {
+            self.completed(timeline)
+        } else {
+            known.max(self.completed(timeline))
+        }
+    }
+
+    /// Drops the points that have completed.
+    fn prune(&self, frontier: &mut Frontier) {
+        frontier.rewrite(|point| if self.is_complete(point) { 0 } else { point.epoch() });
+    }
+}
+
+impl Progress for [Completed; Timeline::OWN as usize] {
+    #[inline]
+    fn of(&self, timeline: Timeline) -> Option<&Completed> {
+        self.get(timeline.0 as usize)
+    }
+}
