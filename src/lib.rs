@@ -1,6 +1,8 @@
 #![cfg_attr(feature = "std", doc = include_str!("../README.md"))]
 #![cfg_attr(not(feature = "std"), doc = "The static profile of fencepool: see [`arena`].", no_std)]
 #![warn(clippy::disallowed_types)]
+// With no allocator there is nowhere to box an error, and only the full profile uses all of the core.
+#![cfg_attr(not(feature = "std"), allow(clippy::result_large_err, dead_code))]
 
 pub mod arena;
 #[cfg(feature = "std")]

@@ -17,7 +17,6 @@
 //! hides a range from anyone. A request that no one node can serve takes a *run* of neighbours that
 //! it may use, and its birth is their join.
 #![forbid(unsafe_code)]
-#![cfg_attr(not(feature = "std"), allow(dead_code))]
 
 mod carve;
 mod hot;

@@ -125,12 +125,14 @@ fn serve((jobs, arrived): &(Mutex<Jobs>, Condvar)) {
         let Some(job) = guard.waiting.pop_front() else { return };
         guard.busy = !matches!(job, Job::Set(_));
         drop(guard);
-        let healthy = error.is_none();
+        let so_far = error.clone().map_or(Ok(()), Err);
         let outcome = catch_unwind(AssertUnwindSafe(|| match job {
-            Job::Run(work) if healthy => Ok(work()),
-            Job::Wait(latch) if healthy => latch.wait(),
-            Job::Set(latch) => Ok(latch.set(error.clone().map_or(Ok(()), Err))),
-            _ => Ok(()),
+            Job::Run(work) => so_far.map(|()| work()),
+            Job::Wait(latch) => so_far.and_then(|()| latch.wait()),
+            Job::Set(latch) => {
+                latch.set(so_far);
+                Ok(())
+            }
         }));
         error = error.or(outcome.unwrap_or_else(|panic| Err(panicked(&*panic))).err());
     }

@@ -188,7 +188,10 @@ fn enrol(ledger: &mut Ledger, part: &Part, slab: Slab, size: u64, alignment: u64
             }
         })
     });
-    if slab.size() != size || start == 0 || start % alignment != 0 || start > u64::MAX - 4 * LARGEST
+    if slab.size() != size
+        || start == 0
+        || !start.is_multiple_of(alignment)
+        || start > u64::MAX - 4 * LARGEST
     {
         let text =
             format!("asked for {size} bytes aligned to {alignment}, the backend gave {slab:x?}");

@@ -27,6 +27,7 @@ pub struct Blocks {
     pub condemned: AtomicBool,
 }
 
+#[allow(clippy::large_enum_variant, reason = "a box would be one more load on the steady path")]
 pub enum Shape {
     Heap(Heap),
     Blocks(Box<Blocks>),

@@ -1,15 +1,18 @@
 //! The primitives that ship.
 
-#[cfg(target_has_atomic = "64")]
-pub use core::sync::atomic::AtomicU64;
-pub use core::sync::atomic::{AtomicBool, AtomicU32, Ordering, fence};
+pub use core::sync::atomic::{Ordering, fence};
 #[cfg(feature = "std")]
 pub use std::sync::{Mutex as RawMutex, MutexGuard};
 #[cfg(feature = "std")]
 pub use std::thread;
 
+// Aliases, since clippy forbids the types themselves outside this module.
+pub type AtomicBool = core::sync::atomic::AtomicBool;
+pub type AtomicU32 = core::sync::atomic::AtomicU32;
+#[cfg(target_has_atomic = "64")]
+pub type AtomicU64 = core::sync::atomic::AtomicU64;
 #[cfg(not(target_has_atomic = "64"))]
-pub use portable_atomic::AtomicU64;
+pub type AtomicU64 = portable_atomic::AtomicU64;
 
 /// Whether tables have their real size. Models shrink those whose size does not matter.
 pub const FULL_SIZE: bool = true;
