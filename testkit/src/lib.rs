@@ -1,0 +1,3 @@
+//! What fencepool's tests, fuzz targets and backends share.
+
+pub mod conformance;

@@ -1,0 +1,3 @@
+//! The integration tests, in one binary with a module for each subject.
+
+mod conformance;
