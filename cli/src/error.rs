@@ -2,6 +2,8 @@
 
 use std::{fmt, io};
 
+use fencepool::ErrorKind;
+
 /// The result of anything that can stop a command.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -40,12 +42,13 @@ pub enum Cause {
 }
 
 /// A cause, a message for people, and the place in the trace if there is one.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Error(Box<Details>);
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 struct Details {
     cause: Cause,
+    file: Option<String>,
     position: Option<Position>,
     message: String,
 }
@@ -54,7 +57,7 @@ impl Error {
     /// An error with no place yet.
     #[cold]
     pub fn new(cause: Cause, message: impl fmt::Display) -> Self {
-        Self(Box::new(Details { cause, position: None, message: message.to_string() }))
+        Self(Box::new(Details { cause, file: None, position: None, message: message.to_string() }))
     }
 
     /// A [`Cause::Input`] error.
@@ -66,6 +69,20 @@ impl Error {
     #[must_use]
     pub fn at(mut self, position: Position) -> Self {
         self.0.position.get_or_insert(position);
+        self
+    }
+
+    /// Says first what was being tried.
+    #[must_use]
+    pub fn context(mut self, tried: impl fmt::Display) -> Self {
+        self.0.message = format!("{tried}: {}", self.0.message);
+        self
+    }
+
+    /// Names the file, unless one is named already.
+    #[must_use]
+    pub fn about(mut self, file: impl fmt::Display) -> Self {
+        self.0.file.get_or_insert_with(|| file.to_string());
         self
     }
 
@@ -87,6 +104,9 @@ impl Error {
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(file) = &self.0.file {
+            write!(f, "{file}: ")?;
+        }
         if let Some(position) = self.0.position {
             write!(f, "{position}: ")?;
         }
@@ -99,6 +119,17 @@ impl std::error::Error for Error {}
 impl From<io::Error> for Error {
     fn from(error: io::Error) -> Self {
         Self::input(error)
+    }
+}
+
+impl From<fencepool::Error> for Error {
+    fn from(error: fencepool::Error) -> Self {
+        let cause = match error.kind() {
+            ErrorKind::TooLarge | ErrorKind::OutOfMemory => Cause::NoRoom,
+            ErrorKind::Unavailable => Cause::Input,
+            _ => Cause::Backend,
+        };
+        Self::new(cause, error)
     }
 }
 

@@ -2,8 +2,14 @@
 //!
 //! The command line and the file formats are stable. This Rust interface is not.
 
+pub mod backend;
+pub mod command;
 mod error;
+pub mod fit;
+pub mod replay;
+pub mod report;
 mod size;
 pub mod trace;
+pub mod verify;
 
 pub use error::{Cause, Error, Position, Result};

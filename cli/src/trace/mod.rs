@@ -20,6 +20,7 @@ use decode::Input;
 pub use names::Names;
 use native::Native;
 use recording::Recording;
+pub(crate) use row::slot;
 pub use row::{Format, Notes, Op, Row};
 use table::Table;
 

@@ -25,6 +25,21 @@ pub enum Op {
     Skip,
 }
 
+impl Op {
+    /// The stream that the row names.
+    pub fn stream(self) -> Option<u32> {
+        match self {
+            Self::Alloc { stream, .. }
+            | Self::Use { stream, .. }
+            | Self::Free { stream, .. }
+            | Self::Record { stream, .. }
+            | Self::Wait { stream, .. } => Some(stream),
+            Self::Sync { stream } => stream,
+            Self::Skip => None,
+        }
+    }
+}
+
 /// An operation, and where the file has it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Row {
@@ -73,4 +88,14 @@ pub struct Notes {
     pub device: Option<String>,
     /// The other devices that have events.
     pub other_devices: Vec<String>,
+}
+
+/// The entry for a buffer, stream or event in a table that grows as their numbers do.
+#[inline]
+pub(crate) fn slot<T: Default>(table: &mut Vec<T>, number: u32) -> &mut T {
+    let at = number as usize;
+    if at >= table.len() {
+        table.resize_with(at + 1, T::default);
+    }
+    &mut table[at]
 }

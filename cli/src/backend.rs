@@ -1,0 +1,40 @@
+//! `--backend`: opening a device by name.
+
+use fencepool::Device;
+use fencepool::backend::sim::{Pace, Sim};
+
+use crate::verify::{HostStamper, Stamper};
+use crate::{Error, Result};
+
+/// The choices for `--backend`.
+pub const NAMES: [&str; 4] = ["host", "sim", "cuda", "hip"];
+
+/// A device to replay on.
+#[derive(Debug)]
+pub struct Target {
+    /// Where the pool gets memory and streams.
+    pub device: Device,
+    /// How `--verify` touches that memory, if anything can.
+    pub stamper: Option<Box<dyn Stamper>>,
+    /// The simulator behind the device, for its log.
+    pub sim: Option<Sim>,
+}
+
+/// Opens one of [`NAMES`].
+///
+/// # Errors
+///
+/// The backend is not there.
+pub fn open(name: &str) -> Result<Target> {
+    match name {
+        "host" => {
+            Ok(Target { device: Device::host(), stamper: Some(Box::new(HostStamper)), sim: None })
+        }
+        "sim" => {
+            let sim = Sim::new();
+            sim.set_pace(Pace::WhenAwaited);
+            Ok(Target { device: Device::new(sim.clone()), stamper: None, sim: Some(sim) })
+        }
+        _ => Err(Error::input(format!("the {name} backend is not in this build"))),
+    }
+}
