@@ -63,9 +63,11 @@ impl<'m, P: Platform> Fixed<'m, P> {
         }
         match self.blocks.take_known(requester) {
             Some((index, birth)) => {
-                let claim =
-                    Claim { index, address: index.into(), birth: birth.into(), fresh: false };
-                Ok(Outcome::Reused(self.reservation(claim)))
+                let address = self.address(index.into());
+                // SAFETY: the block has just been handed out.
+                Ok(Outcome::Reused(unsafe {
+                    Reservation::born_at(self, index, address, self.block_size, birth)
+                }))
             }
             None => self.search(request.allows_wait(), requester),
         }
@@ -124,14 +126,15 @@ impl<'m, P: Platform> Fixed<'m, P> {
         let progress = &self.common.timelines;
         let safe = |timeline| progress.reach(timeline, requester.epoch(timeline));
         let claim = self.blocks.hand_out(taken, progress)?;
-        Some(self.common.outcomes.count(classify(claim, &safe, |claim| self.reservation(claim))))
+        let claim = Claim { address: self.address(claim.address), ..claim };
+        // SAFETY: the block has just been handed out.
+        let wrap = |claim| unsafe { Reservation::new(self, claim, self.block_size) };
+        Some(self.common.outcomes.count(classify(claim, &safe, wrap)))
     }
 
     #[inline]
-    fn reservation(&self, claim: Claim) -> Reservation<'_> {
-        let address = self.common.arena.address + claim.address * self.block_size;
-        // SAFETY: both callers pass a block that has just been handed out.
-        unsafe { Reservation::new(self, Claim { address, ..claim }, self.block_size) }
+    fn address(&self, block: u64) -> u64 {
+        self.common.arena.address + block * self.block_size
     }
 
     /// The requests that it can serve.
@@ -160,6 +163,13 @@ impl<P: Platform> Source for Fixed<'_, P> {
     unsafe fn release(&self, index: u32, death: Frontier) {
         // SAFETY: the caller's.
         unsafe { self.blocks.release(index, death) };
+        self.common.notification.signal();
+    }
+
+    #[inline]
+    unsafe fn release_at(&self, index: u32, timeline: Timeline, epoch: u64) {
+        // SAFETY: the caller's.
+        unsafe { self.blocks.release_at(index, timeline.at(epoch)) };
         self.common.notification.signal();
     }
 }

@@ -99,9 +99,9 @@ impl Clone for Buffer {
 }
 
 impl Drop for Buffer {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
-        match self.shared.get() {
+        match self.shared.get_mut() {
             Some(shared) => shared.dropped_at_home(),
             None => {
                 let death = self.birth.timeline().at(self.home.until_now(self.birth.epoch()));

@@ -77,7 +77,6 @@ struct State<S> {
     ranges: Ranges<S>,
     /// Releases that have left the inbox, but that a capped call had no time for.
     backlog: u32,
-    handed_out: u64,
 }
 
 /// One search of a heap.
@@ -91,7 +90,7 @@ pub struct Lookup<'a, R> {
 
 impl<S: Store, C: Cells, L: Lock> Heap<S, C, L> {
     pub fn new(ranges: Ranges<S>, cells: C, most_live: u64) -> Self {
-        let state = Locked::new(State { ranges, backlog: 0, handed_out: 0 });
+        let state = Locked::new(State { ranges, backlog: 0 });
         Self { state, inbox: Inbox::default(), cells, most_live }
     }
 
@@ -112,10 +111,7 @@ impl<S: Store, C: Cells, L: Lock> Heap<S, C, L> {
     pub fn with<R>(&self, progress: &impl Progress, access: impl FnOnce(&mut Ranges<S>) -> R) -> R {
         self.state.lock().with(|state| {
             self.drain(state, progress, &mut { Work::UNLIMITED });
-            let live = state.ranges.live();
-            let result = access(&mut state.ranges);
-            state.handed_out += state.ranges.live() - live;
-            result
+            access(&mut state.ranges)
         })
     }
 
@@ -156,7 +152,6 @@ impl<S: Store, C: Cells, L: Lock> Heap<S, C, L> {
                     false => Search::Missed,
                 };
                 match search {
-                    Search::Found(_) => state.handed_out += 1,
                     Search::Missed if !drained => {
                         return Search::Paused(thorough.unwrap_or(Cursor::START));
                     }
@@ -175,7 +170,7 @@ impl<S: Store, C: Cells, L: Lock> Heap<S, C, L> {
             self.drain(state, progress, &mut { Work::UNLIMITED });
             state.ranges.harvest(progress, &mut { Work::UNLIMITED });
             state.ranges.pending(progress, |pending| survey.note(pending));
-            survey.add(state.ranges.totals(), state.handed_out);
+            survey.add(state.ranges.totals(), state.ranges.handed_out());
         });
     }
 }
@@ -198,9 +193,7 @@ impl<S: Store, C: Cells, L: Lock> Heap<S, C, L> {
             if !self.inbox.is_empty() {
                 self.drain_all(state, progress);
             }
-            let taken = state.ranges.take_hot(timeline, size)?;
-            state.handed_out += 1;
-            Some(taken)
+            state.ranges.take_hot(timeline, size)
         })
     }
 

@@ -3,7 +3,7 @@
 use core::fmt;
 
 use crate::range::Claim;
-use crate::timeline::{Frontier, Point};
+use crate::timeline::{Frontier, Point, Timeline};
 
 /// Whatever a reservation goes back to.
 pub trait Source: Sync {
@@ -13,6 +13,16 @@ pub trait Source: Sync {
     ///
     /// `index` was handed out by this source, and has not been released since.
     unsafe fn release(&self, index: u32, death: Frontier);
+
+    /// The same at one point, which is passed in registers.
+    ///
+    /// # Safety
+    ///
+    /// As for [`release`](Self::release).
+    unsafe fn release_at(&self, index: u32, timeline: Timeline, epoch: u64) {
+        // SAFETY: the caller's.
+        unsafe { self.release(index, timeline.at(epoch).into()) }
+    }
 
     #[cfg(feature = "std")]
     fn part(&self) -> Option<&super::Part> {
@@ -53,6 +63,20 @@ impl<'pool> Reservation<'pool> {
         Self { source, index, address, size, death: birth }
     }
 
+    /// # Safety
+    ///
+    /// As for [`new`](Self::new).
+    #[inline(always)]
+    pub(crate) unsafe fn born_at(
+        source: &'pool dyn Source,
+        index: u32,
+        address: u64,
+        size: u64,
+        birth: Point,
+    ) -> Self {
+        Self { source, index, address, size, death: birth.into() }
+    }
+
     pub(crate) fn empty() -> Self {
         Self { source: &Nowhere, index: 0, address: 0, size: 0, death: Frontier::new() }
     }
@@ -85,8 +109,24 @@ impl<'pool> Reservation<'pool> {
 
     /// Gives the range back, to be reused after `last_use` and all that was said before. This
     /// cannot fail, and does not wait, allocate or call a driver.
-    #[inline]
-    pub fn release(mut self, last_use: Point) {
+    #[inline(always)]
+    pub fn release(self, last_use: Point) {
+        match self.death.only().filter(|birth| birth.timeline() == last_use.timeline()) {
+            Some(birth) => {
+                let (source, index) = (self.source, self.index);
+                // One point is inline, so nothing leaks.
+                core::mem::forget(self);
+                // SAFETY: `new` made this the one owner of the index, and it is gone.
+                unsafe {
+                    source.release_at(index, birth.timeline(), birth.epoch().max(last_use.epoch()))
+                };
+            }
+            None => self.release_joined(last_use),
+        }
+    }
+
+    #[inline(never)]
+    fn release_joined(mut self, last_use: Point) {
         self.death.insert(last_use);
     }
 

@@ -14,12 +14,12 @@ impl Queue {
     /// # Errors
     ///
     /// Those of [`Pool::allocate`], or the queue's error if it has failed.
-    #[inline]
+    #[inline(always)]
     pub fn alloc(&self, request: impl Into<Request>) -> Result<Buffer> {
         self.alloc_in(&self.pool, request.into())
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn alloc_in(&self, pool: &Pool, request: Request) -> Result<Buffer> {
         if !self.slot.completed.has_failed()
             && let Some((lease, address)) = pool.core.take_own(&request, self.timeline, self.lane)
@@ -30,7 +30,7 @@ impl Queue {
         self.alloc_slowly(pool, request)
     }
 
-    #[inline(never)]
+    #[cold]
     fn alloc_slowly(&self, pool: &Pool, request: Request) -> Result<Buffer> {
         pool.core.block(&request, |turn| self.try_alloc(pool, request, turn))
     }
@@ -113,13 +113,18 @@ impl Queue {
     ///
     /// On the queue that it came from, this is the same as dropping it. On another, its home queue
     /// counts only up to the allocation, unless it declared a use.
-    #[inline]
+    #[inline(always)]
     pub fn free(&self, buffer: Buffer) {
         let birth = buffer.birth();
         if birth.timeline() != self.timeline || !self.slot.is_tenant(birth.epoch()) {
-            // Asked before the epoch is read, so that the epoch is not from ahead of the wait.
-            let ordered = self.is_after(birth).unwrap_or(false);
-            buffer.free_elsewhere(self.now(), ordered);
+            self.free_visitor(buffer);
         }
+    }
+
+    #[inline(never)]
+    fn free_visitor(&self, buffer: Buffer) {
+        // Asked before the epoch is read, so that the epoch is not from ahead of the wait.
+        let ordered = self.is_after(buffer.birth()).unwrap_or(false);
+        buffer.free_elsewhere(self.now(), ordered);
     }
 }

@@ -19,6 +19,7 @@ impl<S: Store> Ranges<S> {
     /// Reserves `size` bytes at `spot`, unless there are no nodes for what is left on either side.
     pub(super) fn reserve(&mut self, spot: Spot, size: u64) -> Option<Claim> {
         let claim = self.carve(spot, size)?;
+        self.handed_out += 1;
         self.live += 1;
         self.live_bytes += size;
         Some(claim)

@@ -8,7 +8,7 @@ use core::hint::select_unpredictable as select;
 
 use super::node::{HOT, LIVE, NIL, SPARE};
 use super::{Node, Ranges, Store};
-use crate::timeline::{Point, Timeline};
+use crate::timeline::{Frontier, Point, Timeline};
 
 /// Hot lists serve pools whose granule is 256 bytes.
 const GRANULE_BITS: u32 = 8;
@@ -19,9 +19,15 @@ const BINS: usize = 64 * WORDS;
 /// How many nodes of one bin a search for the best fit looks at.
 const GLANCE: usize = 8;
 
+/// The hand-outs after which a hot list that nobody else has wanted counts as private.
+const QUIET: u64 = 1024;
+
 pub struct Hot {
     point: Point,
     bytes: u64,
+    /// The heap's count of hand-outs when another requester last took this timeline's memory, or
+    /// found none.
+    wanted_at: u64,
     /// Bit `w` is set if and only if `words[w]` is not 0.
     summary: u64,
     /// Bit `b` is set if and only if bin `b` has a node. Bin 0 is `NIL`'s, and never has.
@@ -30,7 +36,7 @@ pub struct Hot {
 }
 
 /// Rounds down: a node is at least as large as the smallest size of its bin.
-#[inline]
+#[inline(always)]
 fn bin_of(size: u64) -> usize {
     let units = size >> GRANULE_BITS;
     let shift = (units | 1 << STEP_BITS).ilog2() - STEP_BITS;
@@ -39,11 +45,18 @@ fn bin_of(size: u64) -> usize {
 
 impl Hot {
     pub fn new(timeline: Timeline) -> Self {
-        Self { point: timeline.at(0), bytes: 0, summary: 0, words: [0; WORDS], heads: [NIL; BINS] }
+        Self {
+            point: timeline.at(0),
+            bytes: 0,
+            wanted_at: 0,
+            summary: 0,
+            words: [0; WORDS],
+            heads: [NIL; BINS],
+        }
     }
 
     /// The first bin above `bin` that has a node, or 0.
-    #[inline]
+    #[inline(always)]
     fn bin_above(&self, bin: usize) -> usize {
         let word = bin / 64 % WORDS;
         let near = self.words[word] & !1 << (bin % 64);
@@ -53,7 +66,7 @@ impl Hot {
     }
 
     /// Pushes `index` on `bin`. `NIL` on bin 0 changes nothing.
-    #[inline]
+    #[inline(always)]
     fn push(&mut self, nodes: &mut [Node], index: u32, bin: usize) {
         let (bin, real) = (bin % BINS, u64::from(index != NIL));
         let head = core::mem::replace(&mut self.heads[bin], index);
@@ -65,7 +78,7 @@ impl Hot {
     }
 
     /// Unlinks a node that is between `left` and `right` in `bin`. Three zeros change nothing.
-    #[inline]
+    #[inline(always)]
     fn pull(&mut self, nodes: &mut [Node], left: u32, right: u32, bin: usize) {
         let bin = bin % BINS;
         nodes[left as usize].right = right;
@@ -77,7 +90,7 @@ impl Hot {
     }
 
     /// Unlinks `index` from its bin and makes it spare, if `merge` is set.
-    #[inline]
+    #[inline(always)]
     fn pull_if(&mut self, nodes: &mut [Node], merge: bool, index: u32, spare: &mut u32) {
         let (node, mask) = (&nodes[index as usize], u32::from(merge).wrapping_neg());
         let (left, right, bin) = (node.left & mask, node.right & mask, u32::from(node.rank) & mask);
@@ -90,7 +103,7 @@ impl Hot {
 
 impl<S: Store> Ranges<S> {
     /// Reserves `size` bytes of what `timeline` freed last, and returns the node and its address.
-    #[inline]
+    #[inline(always)]
     pub fn take_hot(&mut self, timeline: Timeline, size: u64) -> Option<(u32, u64)> {
         let list = self.store.hot_of(timeline)?;
         let (nodes, lists) = self.store.hot_mut();
@@ -121,13 +134,14 @@ impl<S: Store> Ranges<S> {
         hot.push(nodes, tail, bin_of(rest));
 
         hot.bytes -= size;
+        self.handed_out += 1;
         self.live += 1;
         self.live_bytes += size;
         Some((index, start))
     }
 
     /// Takes back a reservation of `size` bytes, if `death` is the frontier of a hot list.
-    #[inline]
+    #[inline(always)]
     pub fn release_hot(&mut self, index: u32, size: u64, death: Point) -> bool {
         let Some(list) = self.store.hot_of(death.timeline()) else { return false };
         if self.hot_point(list).epoch() != death.epoch() {
@@ -140,7 +154,7 @@ impl<S: Store> Ranges<S> {
     }
 
     /// Enters a node in a hot list, merged with its neighbours in that list.
-    #[inline]
+    #[inline(always)]
     pub(super) fn hot_insert(&mut self, list: u32, index: u32) {
         let (nodes, lists) = self.store.hot_mut();
         let Some(hot) = lists.get_mut(list as usize) else { return };
@@ -182,7 +196,7 @@ impl<S: Store> Ranges<S> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn hot_point(&self, list: u32) -> Point {
         self.store.hot().get(list as usize).map_or(Point::NONE, |hot| hot.point)
     }
@@ -191,6 +205,29 @@ impl<S: Store> Ranges<S> {
         if let Some(hot) = self.store.hot_mut().1.get_mut(list as usize) {
             hot.point = point;
         }
+    }
+
+    /// Notes which queues' frees a search had a use for: those in `birth`, or all if it missed.
+    pub(super) fn note_demand(
+        &mut self,
+        birth: Option<&Frontier>,
+        reach: &impl Fn(Timeline) -> u64,
+    ) {
+        let now = self.handed_out;
+        for hot in self.store.hot_mut().1 {
+            let timeline = hot.point.timeline();
+            if birth.is_none_or(|birth| birth.epoch(timeline) != 0) && reach(timeline) != u64::MAX {
+                hot.wanted_at = now;
+            }
+        }
+    }
+
+    /// Whether only its owner has had a use for a hot list lately.
+    pub(super) fn is_private(&self, list: u32) -> bool {
+        self.store
+            .hot()
+            .get(list as usize)
+            .is_some_and(|hot| self.handed_out - hot.wanted_at >= QUIET)
     }
 
     pub(super) fn hot_bytes(&self, list: u32) -> u64 {

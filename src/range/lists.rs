@@ -5,6 +5,9 @@ use super::tree::Seek;
 use super::{Ranges, Store, Work};
 use crate::timeline::{Frontier, Point, Progress, Timeline};
 
+/// A node of this size or more always keeps its own epoch.
+const SMALL: u64 = 16 << 20;
+
 /// A tree of free nodes.
 #[derive(Clone, Copy, Debug)]
 pub struct List {
@@ -50,17 +53,21 @@ impl<S: Store> Ranges<S> {
         self.file(index, death, progress);
     }
 
-    /// Makes `point` the frontier of a hot list, by moving an earlier epoch's nodes to a tree.
+    /// Makes `to` the frontier of a hot list, by moving an earlier epoch's nodes to a tree. The small
+    /// nodes of a private list come along instead, unless that would put them behind a gate.
     fn restamp(&mut self, hot: u32, to: Point, progress: &impl Progress, work: &mut Work) -> bool {
-        if self.hot_point(hot).epoch() < to.epoch() && self.cool(hot, progress, work) {
-            self.set_hot_point(hot, to);
+        if self.hot_point(hot).epoch() < to.epoch() {
+            let stay = if self.is_private(hot) && !progress.is_gated(to) { SMALL } else { 0 };
+            if self.cool(hot, stay, progress, work) {
+                self.set_hot_point(hot, to);
+            }
         }
         self.hot_point(hot) == to
     }
 
-    /// Returns whether the hot list is now empty.
-    fn cool(&mut self, hot: u32, progress: &impl Progress, work: &mut Work) -> bool {
-        while let Some(index) = self.hot_largest(hot) {
+    /// Moves the nodes of `size` and more out of a hot list, and returns whether that is done.
+    fn cool(&mut self, hot: u32, size: u64, progress: &impl Progress, work: &mut Work) -> bool {
+        while let Some(index) = self.hot_largest(hot).filter(|&index| self.size(index) >= size) {
             if !work.spend() {
                 return false;
             }
@@ -186,7 +193,7 @@ impl<S: Store> Ranges<S> {
         for hot in 0..self.store.hot().len() as u32 {
             let point = self.hot_point(hot);
             if progress.is_complete(point) || progress.has_failed(point.timeline()) {
-                self.cool(hot, progress, work);
+                self.cool(hot, 0, progress, work);
             }
         }
         for list in FIRST_PENDING..self.list_count() {

@@ -16,6 +16,9 @@
 //! Two neighbours are merged on release if and only if their frontiers are equal, so merging never
 //! hides a range from anyone. A request that no one node can serve takes a *run* of neighbours that
 //! it may use, and its birth is their join.
+//!
+//! One shortcut is stricter. While nobody else has had a use for a queue's frees, its small hot nodes
+//! move up to each new epoch, instead of to a tree where they could not merge with later frees.
 #![forbid(unsafe_code)]
 
 mod carve;
@@ -57,6 +60,7 @@ pub struct Ranges<S> {
     thrift: Cursor,
     /// Counts the times that a node was put in a list for some timelines.
     moves: u64,
+    handed_out: u64,
     live: u64,
     live_bytes: u64,
     /// Take the writes to an index that a store does not have, so that no access can panic.
@@ -72,6 +76,7 @@ impl<S: Store> Ranges<S> {
             spare: NIL,
             thrift: Cursor::START,
             moves: 0,
+            handed_out: 0,
             live: 0,
             live_bytes: 0,
             scratch: (Node::BLANK, List::EMPTY),
@@ -96,6 +101,10 @@ impl<S: Store> Ranges<S> {
     /// Changes whenever the answer of [`pending`](Self::pending) may have grown.
     pub fn moves(&self) -> u64 {
         self.moves
+    }
+
+    pub fn handed_out(&self) -> u64 {
+        self.handed_out
     }
 
     pub fn live(&self) -> u64 {

@@ -86,10 +86,14 @@ impl<S: Store> Ranges<S> {
         loop {
             let spot = match self.find(want, reach, thorough, progress, work) {
                 Ok(Some(spot)) => spot,
-                Ok(None) => return Search::Missed,
+                Ok(None) => {
+                    self.note_demand(None, reach);
+                    return Search::Missed;
+                }
                 Err(cursor) => return Search::Paused(cursor),
             };
             if let Some(claim) = self.reserve(spot, want.size) {
+                self.note_demand(Some(&claim.birth), reach);
                 return Search::Found(claim);
             }
             let keep = self.node(spot.node).start..spot.address + want.size;

@@ -69,6 +69,7 @@ impl FreeList {
     }
 
     /// Links an index that is in no list to another, for its owner's own use.
+    #[inline]
     pub fn chain(link: &AtomicU32, below: Option<u32>) {
         // Release: pairs with `below`.
         link.store(below.unwrap_or(END), Release);

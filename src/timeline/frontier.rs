@@ -81,6 +81,15 @@ impl Frontier {
         }
     }
 
+    /// The only point. With no index to compute, the caller's frontier can stay in registers.
+    #[inline(always)]
+    pub(crate) fn only(&self) -> Option<Point> {
+        match self.0 {
+            Points::Inline(1, [point, ..]) => Some(point),
+            _ => None,
+        }
+    }
+
     /// The epoch on `timeline`.
     #[inline]
     pub fn epoch(&self, timeline: Timeline) -> u64 {

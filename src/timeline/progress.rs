@@ -56,6 +56,11 @@ pub trait Progress {
         self.completed(point.timeline()) >= point.epoch()
     }
 
+    /// Whether `point` may lie behind a wait for a signal that has not been submitted.
+    fn is_gated(&self, _point: Point) -> bool {
+        false
+    }
+
     /// Whether `point` will never complete.
     fn is_lost(&self, point: Point) -> bool {
         self.has_failed(point.timeline()) && !self.is_complete(point)

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::{Completed, Driver, Point, Progress, Slot, Timeline};
 use crate::sync::Segments;
+use crate::sync::shim::Ordering::Relaxed;
 use crate::sync::shim::{Mutex, Padded, global};
 use crate::{Deadline, Error, ErrorKind, Result};
 
@@ -82,5 +83,9 @@ impl Progress for Table {
     #[inline]
     fn of(&self, timeline: Timeline) -> Option<&Completed> {
         Self::slot(timeline).map(|slot| &slot.completed)
+    }
+
+    fn is_gated(&self, point: Point) -> bool {
+        Self::slot(point.timeline()).is_none_or(|slot| slot.waitable.load(Relaxed) < point.epoch())
     }
 }

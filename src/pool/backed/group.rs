@@ -38,21 +38,21 @@ pub struct Route<'a> {
 }
 
 impl Group {
-    #[inline]
+    #[inline(always)]
     fn takes(&self, request: &Request) -> bool {
         let can = &self.capabilities;
         (can.smallest..=can.largest).contains(&request.size)
-            && request.alignment <= can.largest_alignment
+            && (request.alignment <= GRANULE || request.alignment <= can.largest_alignment)
             && self.suits(request)
     }
 
-    #[inline]
+    #[inline(always)]
     fn suits(&self, request: &Request) -> bool {
         self.capabilities.properties.satisfies(request.properties)
             && (!request.dedicated || self.parts.len() > self.shards as usize)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn part(&self, lane: u32, dedicated: bool) -> &Part {
         match self.shards {
             _ if dedicated => &self.parts[self.shards as usize],
@@ -80,13 +80,25 @@ impl Group {
 }
 
 impl Core {
+    /// A loop, since a closure would make the caller store its request to memory.
+    #[inline(always)]
+    #[allow(clippy::manual_find)]
+    fn group_for(&self, request: &Request) -> Option<&Group> {
+        for group in &self.groups {
+            if group.takes(request) {
+                return Some(group);
+            }
+        }
+        None
+    }
+
     /// The part for a request that needs nothing special. It agrees with [`route`](Self::route).
-    #[inline]
+    #[inline(always)]
     pub(super) fn plain_route(&self, request: &Request, lane: u32) -> Option<&Part> {
-        let group = self.groups.iter().find(|group| group.takes(request))?;
+        let group = self.group_for(request)?;
         let plain = request.size != 0
             && request.alignment.is_power_of_two()
-            && request.alignment <= group.capabilities.alignment
+            && request.alignment <= group.capabilities.alignment.max(GRANULE)
             && !request.dedicated
             && !request.work.is_capped();
         (plain && self.is_calm()).then(|| group.part(lane, false))
@@ -98,8 +110,7 @@ impl Core {
         if want.size == 0 {
             return Ok(None);
         }
-        let group = self.groups.iter().find(|group| group.takes(request));
-        let group = group.ok_or_else(|| self.no_route(request))?;
+        let group = self.group_for(request).ok_or_else(|| self.no_route(request))?;
         let part = group.part(lane, request.dedicated);
         if let Shape::Blocks(blocks) = &part.shape {
             want = Want { size: blocks.stride, alignment: group.capabilities.alignment };

@@ -8,7 +8,6 @@ use super::part::Shape;
 use super::shrink::is_timeout;
 use super::{Core, Device, Footprint, PoolBuilder, Requester};
 use crate::backend::Slab;
-use crate::range::Claim;
 use crate::sync::shim::Ordering::Relaxed;
 use crate::sync::shim::thread;
 use crate::{Capabilities, Deadline, Error, ErrorKind, Frontier, Notification, Os, Outcome};
@@ -69,7 +68,7 @@ impl Pool {
     /// The request can never succeed ([`Invalid`](ErrorKind::Invalid),
     /// [`TooLarge`](ErrorKind::TooLarge), [`Unsupported`](ErrorKind::Unsupported),
     /// [`Quarantined`](ErrorKind::Quarantined), [`Closed`](ErrorKind::Closed)), or the backend failed.
-    #[inline]
+    #[inline(always)]
     pub fn acquire(
         &self,
         request: impl Into<Request>,
@@ -80,18 +79,19 @@ impl Pool {
             && let Shape::Blocks(blocks) = &part.shape
             && let Some((index, birth)) = blocks.fixed.take_known(requester)
         {
-            let claim =
-                Claim { index, address: blocks.address(index), birth: birth.into(), fresh: false };
+            let (address, size) = (blocks.address(index), blocks.stride);
             // SAFETY: the part has just handed out the block.
-            return Ok(Outcome::Reused(unsafe { Reservation::new(part, claim, blocks.stride) }));
+            return Ok(Outcome::Reused(unsafe {
+                Reservation::born_at(part, index, address, size, birth)
+            }));
         }
-        self.search(&request, requester)
+        self.search(request, requester)
     }
 
-    #[inline(never)]
-    fn search(&self, request: &Request, known: &Frontier) -> Result<Outcome<Reservation<'_>>> {
+    #[cold]
+    fn search(&self, request: Request, known: &Frontier) -> Result<Outcome<Reservation<'_>>> {
         let who = Requester { known, queue: None, lane: 0 };
-        Ok(self.core.attempt(request, 1, who, &Turn::default())?.outcome)
+        Ok(self.core.attempt(&request, 1, who, &Turn::default())?.outcome)
     }
 
     /// Waits until there is room, or the request's deadline passes. The result needs no wait.

@@ -6,6 +6,7 @@
 //!    alive up to the step that publishes its release.
 //! 2. A release either ends with that step, or takes a pin before it. Tear-down waits out the pins.
 
+use std::num::NonZeroU32;
 use std::ptr::NonNull;
 
 use super::part::Shape;
@@ -48,19 +49,12 @@ impl Lease {
     /// # Safety
     ///
     /// No copy of the lease has been released, or is used again.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn release_at(self, size: u64, death: Point) {
-        // SAFETY: the reference is not used after the release that it makes.
-        if let Some(part) = unsafe { self.part() }
-            && let Shape::Heap(heap) = &part.shape
-            && heap.release_hot(self.index, size.next_multiple_of(GRANULE), death, || {
-                part.notification.is_observed()
-            })
-        {
-            return;
+        if let Some(part) = self.part {
+            // SAFETY: the caller's.
+            unsafe { release_at(part, self.index, size, death.timeline(), death.epoch()) };
         }
-        // SAFETY: the caller's.
-        unsafe { self.release(death.into()) };
     }
 
     /// # Safety
@@ -70,27 +64,60 @@ impl Lease {
     pub unsafe fn release(self, death: Frontier) {
         // SAFETY: rule 1 covers the reference up to the release, and the pin from there.
         let Some(part) = (unsafe { self.part() }) else { return };
-        // Queues have even ids.
-        let _pin = part.pins.pin(death.points().first().map_or(0, |point| point.timeline().0 / 2));
+        let _pin = part.pin(death.points().first().map_or(Timeline::NONE, |at| at.timeline()));
         // SAFETY: the caller's.
         unsafe { part.release(self.index, death) };
     }
 }
 
-impl Core {
-    /// Takes what a queue has freed itself, if the request is a plain one. Returns the address too.
+/// Its arguments are scalars, so that they arrive in registers.
+unsafe fn release_at(part: NonNull<Part>, index: u32, size: u64, timeline: Timeline, epoch: u64) {
+    // SAFETY: rule 1 covers the reference up to the release, and the pin from there.
+    let part = unsafe { part.as_ref() };
+    if let Shape::Heap(heap) = &part.shape
+        && heap.release_hot(index, in_granules(size), timeline.at(epoch), || {
+            part.notification.is_observed()
+        })
+    {
+        return;
+    }
+    let _pin = part.pin(timeline);
+    // SAFETY: the lease's holder gives it up.
+    unsafe { part.release_at(index, timeline, epoch) };
+}
+
+#[inline(always)]
+fn in_granules(size: u64) -> u64 {
+    (size + (GRANULE - 1)) & !(GRANULE - 1)
+}
+
+impl Part {
     #[inline]
-    pub fn take_own(&self, request: &Request, queue: Timeline, lane: u32) -> Option<(Lease, u64)> {
-        let part = self.plain_route(request, lane)?;
-        let (index, address) = match &part.shape {
-            Shape::Heap(heap) => {
-                heap.take_hot(queue, request.size.next_multiple_of(GRANULE), &Table)?
-            }
+    fn pin(&self, timeline: Timeline) -> impl Drop {
+        // Queues have even ids.
+        self.pins.pin(timeline.0 / 2)
+    }
+
+    /// The index and address of a range that `queue` has freed.
+    fn take_own(&self, queue: Timeline, size: u64) -> Option<(NonZeroU32, u64)> {
+        let (index, address) = match &self.shape {
+            Shape::Heap(heap) => heap.take_hot(queue, in_granules(size), &Table)?,
             Shape::Blocks(blocks) => {
                 let (index, _) = blocks.fixed.take_own(queue.at(u64::MAX))?;
                 (index, blocks.address(index))
             }
         };
-        Some((Lease { part: Some(part.into()), index }, address))
+        // One more than the index, which lets the result fit two registers.
+        Some((NonZeroU32::MIN.saturating_add(index), address))
+    }
+}
+
+impl Core {
+    /// Takes what a queue has freed itself, if the request is a plain one. Returns the address too.
+    #[inline(always)]
+    pub fn take_own(&self, request: &Request, queue: Timeline, lane: u32) -> Option<(Lease, u64)> {
+        let part = self.plain_route(request, lane)?;
+        let (index, address) = part.take_own(queue, request.size)?;
+        Some((Lease { part: Some(part.into()), index: index.get() - 1 }, address))
     }
 }

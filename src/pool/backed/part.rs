@@ -184,6 +184,17 @@ impl Source for Part {
         self.notification.signal();
     }
 
+    #[inline]
+    unsafe fn release_at(&self, index: u32, timeline: Timeline, epoch: u64) {
+        match &self.shape {
+            // SAFETY: the caller's.
+            Shape::Heap(heap) => unsafe { heap.release(index, timeline.at(epoch).into()) },
+            // SAFETY: the caller's.
+            Shape::Blocks(blocks) => unsafe { blocks.fixed.release_at(index, timeline.at(epoch)) },
+        }
+        self.notification.signal();
+    }
+
     fn part(&self) -> Option<&Part> {
         Some(self)
     }

@@ -109,13 +109,26 @@ impl<B: AsRef<[Block]>> Fixed<B> {
         self.shelve(index, block, watch);
     }
 
-    #[inline]
+    /// The same at one point: the steady path.
+    ///
+    /// # Safety
+    ///
+    /// As for [`release`](Self::release).
+    #[inline(always)]
+    pub unsafe fn release_at(&self, index: u32, death: Point) {
+        if let Some(block) = self.block(index) {
+            block.turn();
+            self.shelve(index, block, Watch([death, Point::NONE]));
+        }
+    }
+
+    #[inline(always)]
     fn shelve(&self, index: u32, block: &Block, watch: Watch) {
         block.set_watch(watch);
         self.push(&self.shelves.home(watch.key()).stacks[0], index, block, watch);
     }
 
-    #[inline]
+    #[inline(always)]
     fn push(&self, stack: &FreeList, index: u32, block: &Block, watch: Watch) {
         stack.push(index, &block.link, |below| {
             let below = below.and_then(|below| self.block(below));
@@ -125,7 +138,7 @@ impl<B: AsRef<[Block]>> Fixed<B> {
 
     /// The steady path: the block last released on `known`'s timeline, if `known` covers it.
     /// Returns its index and its birth.
-    #[inline]
+    #[inline(always)]
     pub fn take_own(&self, known: Point) -> Option<(u32, Point)> {
         let stack = &self.shelves.find(Key::new(known.timeline(), Timeline::NONE))?.stacks[0];
         let top = stack.top();
@@ -140,9 +153,14 @@ impl<B: AsRef<[Block]>> Fixed<B> {
     }
 
     /// The same, on any timeline of `requester`.
-    #[inline]
+    #[inline(always)]
     pub fn take_known(&self, requester: &Frontier) -> Option<(u32, Point)> {
-        requester.points().iter().find_map(|&known| self.take_own(known))
+        for &known in requester.points() {
+            if let Some(taken) = self.take_own(known) {
+                return Some(taken);
+            }
+        }
+        None
     }
 
     /// Pops `count` blocks that are within `reach`, or none.
