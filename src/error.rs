@@ -33,6 +33,8 @@ pub enum ErrorKind {
     Unsupported,
     /// The driver's library, or the device, is not there.
     Unavailable,
+    /// The wait was cancelled. Nothing else has changed.
+    Cancelled,
 }
 
 /// Why a call failed. [`kind`](Self::kind) says what to do next, and the text names the cause.

@@ -29,6 +29,7 @@ pub use {
     pool::{Device, Footprint, Member, Pool, PoolBuilder, SlabPolicy},
     queue::{Event, Queue},
     sync::Os,
+    timeline::semaphore::{Callback, Compatibility, Semaphore, Timepoint, Timepoints, Wait},
 };
 
 /// The layers under the public API, for the models and the fuzz targets. No build that ships has it.

@@ -3,6 +3,7 @@
 mod alloc;
 mod event;
 mod order;
+mod semaphore;
 mod submit;
 mod track;
 

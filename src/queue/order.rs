@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use super::track::{Closed, is_gated};
-use super::{Event, Queue, Track};
+use super::{Event, Queue, Track, semaphore};
 use crate::backend::Stream;
 use crate::sync::shim::Ordering::Relaxed;
-use crate::timeline::{Frontier, Point, Progress, Table, Tally};
-use crate::{Buffer, ErrorKind, Result};
+use crate::timeline::{Frontier, Kind, Point, Progress, Table, Tally};
+use crate::{Buffer, ErrorKind, Result, Timepoint};
 
 impl Queue {
     /// Marks the work enqueued so far.
@@ -27,7 +27,7 @@ impl Queue {
     /// The error of either queue if it has failed, or the driver's.
     pub fn wait(&self, event: &Event) -> Result<()> {
         self.slot.check()?;
-        if self.is_after(event.point())? { Ok(()) } else { self.follow(&event.0) }
+        if self.is_after(event.point())? { Ok(()) } else { self.track.follow(&event.0) }
     }
 
     /// Lets this queue's later work use `buffer`: orders it after the buffer's birth, and keeps the
@@ -59,11 +59,17 @@ impl Queue {
             || self.track.known().epoch(timeline) >= point.epoch())
     }
 
-    /// Orders later work after a point on another queue, because the user asked.
+    /// Orders later work after a point on another timeline, because the user asked.
     pub(super) fn order_after(&self, point: Point) -> Result<()> {
         self.slot.check()?;
+        if point.timeline().kind() == Some(Kind::Semaphore)
+            && let Some(timepoint) = Timepoint::of(point)
+            && !self.is_after(point)?
+        {
+            return self.order_after_value(&timepoint);
+        }
         match self.cover(point, &Tally::default())? {
-            Some(closed) => self.follow(&closed),
+            Some(closed) => self.track.follow(&closed),
             None => Ok(()),
         }
     }
@@ -73,7 +79,7 @@ impl Queue {
     pub(super) fn try_order_after(&self, frontier: &Frontier, tally: &Tally) -> Result<bool> {
         for &point in frontier.points() {
             match self.cover(point, tally) {
-                Ok(Some(closed)) if !is_gated(&closed.known) => self.follow(&closed)?,
+                Ok(Some(closed)) if !is_gated(&closed.known) => self.track.follow(&closed)?,
                 Ok(None) if self.is_after(point).unwrap_or(false) => continue,
                 _ => return Ok(false),
             }
@@ -85,16 +91,19 @@ impl Queue {
     fn cover(&self, point: Point, tally: &Tally) -> Result<Option<Arc<Closed>>> {
         match Track::of(point.timeline()) {
             Some(track) if !self.is_after(point)? => track.cover(point.epoch(), tally),
-            // A queue loses its track when it has completed or failed.
-            _ => self.is_after(point).map(|_| None),
+            // A semaphore has no track, and a queue loses its own when it has completed or failed.
+            _ if self.is_after(point)? => Ok(None),
+            _ => Ok(semaphore::secured(point)),
         }
     }
+}
 
-    fn follow(&self, closed: &Closed) -> Result<()> {
+impl Track {
+    pub(super) fn follow(&self, closed: &Closed) -> Result<()> {
         let mut after = Frontier::clone(&closed.known);
         after.insert(closed.point);
         Table.prune(&mut after);
-        self.track.wait(&after, |stream: &dyn Stream| match stream.wait(&*closed.marker) {
+        self.wait(&after, |stream: &dyn Stream| match stream.wait(&*closed.marker) {
             Err(error) if error.kind() == ErrorKind::Unsupported => {
                 stream.hold().map(|lift| closed.marker.clone().notify(lift))
             }

@@ -5,8 +5,9 @@
 //! 1. The epoch is advanced, then the marker recorded, then the pair published. So all work that saw
 //!    the epoch open is ahead of the marker, and nobody queries a marker that was never recorded.
 //! 2. What the queue is known to be ordered after grows only once the driver's wait is enqueued.
-//! 3. A *gate* is a wait for a semaphore that has not been signalled, direct or inherited. The open
-//!    epoch is closed ahead of it, and the pool adds no wait of its own for an epoch behind it.
+//! 3. A *gate* is a wait for a semaphore, direct or inherited, whose signal has not been submitted
+//!    or is itself behind a gate. The open epoch is closed ahead of it, and the pool adds no wait of
+//!    its own for an epoch behind it.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -52,9 +53,13 @@ struct State {
 }
 
 pub fn is_gated(known: &Frontier) -> bool {
-    let mut points = known.points().iter();
-    points
-        .any(|&point| point.timeline().kind() == Some(Kind::Semaphore) && !Table.is_complete(point))
+    known.points().iter().any(|&point| is_gate(point))
+}
+
+fn is_gate(point: Point) -> bool {
+    point.timeline().kind() == Some(Kind::Semaphore)
+        && !Table.is_complete(point)
+        && Table::slot(point.timeline()).is_none_or(|it| it.waitable.load(Relaxed) < point.epoch())
 }
 
 impl State {

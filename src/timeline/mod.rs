@@ -3,6 +3,8 @@
 mod frontier;
 mod progress;
 #[cfg(feature = "std")]
+pub mod semaphore;
+#[cfg(feature = "std")]
 mod slot;
 #[cfg(feature = "std")]
 mod table;

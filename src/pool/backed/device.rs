@@ -10,7 +10,7 @@ use crate::{Properties, Result};
 /// One device. Clones share it and its default pool.
 #[derive(Clone, Debug)]
 pub struct Device {
-    pub(super) backend: Arc<dyn Backend>,
+    pub(crate) backend: Arc<dyn Backend>,
     pool: Arc<OnceLock<Pool>>,
 }
 

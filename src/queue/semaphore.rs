@@ -1,0 +1,270 @@
+//! Queues that wait for semaphores and signal them.
+//!
+//! A signal is a closed epoch, whose marker reports to the semaphore. A wait for a signal that has
+//! been submitted is a wait for that marker, on the device. A wait for any other holds the stream
+//! until the value is reached, and adds the marker's wait when there is one, which is how the queue
+//! comes to inherit the signal's frontier before the signal has run.
+
+use std::any::Any;
+use std::sync::{Arc, Weak};
+
+use super::track::{Closed, is_gated};
+use super::{Queue, Track};
+use crate::backend::{Backend, Marker};
+use crate::timeline::semaphore::{Promise, Prospect, Shared, Waiter};
+use crate::timeline::{Driver, Frontier, Point, Table};
+use crate::{Compatibility, Device, Error, Result, Semaphore, Timepoint};
+
+/// The queues that may use a semaphore. The weak references only keep addresses from being reused.
+struct Scope {
+    backend: Weak<dyn Backend>,
+    /// Empty for all of the device's.
+    queues: Vec<Weak<Track>>,
+}
+
+impl Scope {
+    fn admits(&self, queue: &Queue) -> Result<()> {
+        if !std::ptr::addr_eq(self.backend.as_ptr(), Arc::as_ptr(&queue.pool.core.backend)) {
+            return Err(Error::invalid("the queue is not on the semaphore's device"));
+        }
+        let mut listed = self.queues.iter().map(Weak::as_ptr);
+        if self.queues.is_empty() || listed.any(|track| track == Arc::as_ptr(&queue.track)) {
+            return Ok(());
+        }
+        Err(Error::invalid("the queue is not one of those that the semaphore was made for"))
+    }
+}
+
+impl Device {
+    /// A semaphore that only `queues` may use, or all of this device's if there are none, and the
+    /// host as far as `compatibility` allows.
+    ///
+    /// # Errors
+    ///
+    /// [`Invalid`](crate::ErrorKind::Invalid) if one of the queues is another device's, or as for
+    /// [`Semaphore::new`].
+    pub fn semaphore(
+        &self,
+        initial: u64,
+        compatibility: Compatibility,
+        queues: &[&Queue],
+    ) -> Result<Semaphore> {
+        let tracks = queues.iter().map(|queue| Arc::downgrade(&queue.track)).collect();
+        let scope = Scope { backend: Arc::downgrade(&self.backend), queues: tracks };
+        queues.iter().try_for_each(|queue| scope.admits(queue))?;
+        Semaphore::scoped(initial, compatibility, Some(Box::new(scope)))
+    }
+}
+
+impl Promise for Closed {
+    fn poll(&self) -> Result<bool> {
+        let outcome = self.marker.query();
+        if !matches!(outcome, Ok(false)) {
+            publish(self.point, &outcome);
+        }
+        outcome
+    }
+
+    fn is_gated(&self) -> bool {
+        is_gated(&self.known)
+    }
+
+    fn frontier(&self) -> Frontier {
+        let mut frontier = Frontier::clone(&self.known);
+        frontier.insert(self.point);
+        frontier
+    }
+}
+
+/// Tells a queue's slot how an epoch ended.
+fn publish<T>(point: Point, outcome: &Result<T>) {
+    match (Table::slot(point.timeline()), outcome) {
+        (Some(slot), Ok(_)) => slot.advance(point.epoch()),
+        (Some(slot), Err(error)) => slot.fail(point.epoch(), error.clone()),
+        (None, _) => {}
+    }
+}
+
+fn as_closed(promise: Arc<dyn Promise>) -> Option<Arc<Closed>> {
+    (promise as Arc<dyn Any + Send + Sync>).downcast().ok()
+}
+
+/// The epoch whose completion completes a semaphore's `point`, if it is sure to come.
+pub(super) fn secured(point: Point) -> Option<Arc<Closed>> {
+    as_closed(Shared::of(point.timeline())?.secured_at(point.epoch())?)
+}
+
+impl Queue {
+    /// Orders all later work after `timepoint`, and after everything that its signal is ordered
+    /// after. The host does not wait, and the signal need not have been submitted. If the semaphore
+    /// fails first, so does the queue.
+    ///
+    /// # Errors
+    ///
+    /// The error of the semaphore or the queue if it has failed, or the driver's.
+    /// [`Invalid`](crate::ErrorKind::Invalid) without [`DEVICE_WAIT`](Compatibility::DEVICE_WAIT),
+    /// or if the semaphore is for other queues. [`Unsupported`](crate::ErrorKind::Unsupported) if
+    /// no queue has submitted the signal and the stream cannot wait for the host.
+    pub fn wait_for(&self, timepoint: &Timepoint) -> Result<()> {
+        self.may(timepoint, Compatibility::DEVICE_WAIT)?;
+        self.order_after_value(timepoint)
+    }
+
+    /// Has the semaphore reach `timepoint` when the work enqueued so far has completed, or fail if
+    /// that fails. Waiters inherit all that this queue is ordered after. If a lower signal is still
+    /// under way, the queue first waits for that.
+    ///
+    /// # Errors
+    ///
+    /// As for [`wait_for`](Self::wait_for), with [`DEVICE_SIGNAL`](Compatibility::DEVICE_SIGNAL).
+    /// [`Invalid`](crate::ErrorKind::Invalid) if the value is not an increase, as
+    /// [`Semaphore::signal`] has it, or if this queue itself waits for it.
+    pub fn signal(&self, timepoint: &Timepoint) -> Result<()> {
+        self.may(timepoint, Compatibility::DEVICE_SIGNAL)?;
+        let Timepoint { shared, value } = timepoint;
+        let closed = loop {
+            let earlier = shared.predecessor(*value)?;
+            if shared.is_awaited_by(&self.track.known(), *value) {
+                return Err(Error::invalid("the queue waits for the value that it is to signal"));
+            }
+            if let Some(value) = earlier {
+                self.order_after_value(&Timepoint { shared: shared.clone(), value })?;
+            }
+            let closed = self.track.record()?;
+            // Another thread may have submitted a signal in between, which has to come first too.
+            if shared.submit(*value, &(closed.clone() as _), |now| now <= earlier)? {
+                break closed;
+            }
+        };
+        let (shared, value, point) = (Arc::downgrade(shared), *value, closed.point);
+        closed.marker.clone().notify(Box::new(move |outcome| {
+            publish(point, &outcome);
+            shared.upgrade().into_iter().for_each(|shared| shared.report(value, outcome.clone()));
+        }));
+        Ok(())
+    }
+
+    fn may(&self, timepoint: &Timepoint, flag: Compatibility) -> Result<()> {
+        timepoint.shared.compatibility.require(flag)?;
+        let scope = timepoint.shared.scope.as_ref().and_then(|scope| scope.downcast_ref::<Scope>());
+        scope.map_or(Ok(()), |scope| scope.admits(self))?;
+        self.slot.check()
+    }
+
+    pub(super) fn order_after_value(&self, timepoint: &Timepoint) -> Result<()> {
+        match timepoint.shared.prospect(timepoint.value)? {
+            Prospect::Reached => inherit(&self.track, timepoint),
+            Prospect::Promised(promise) => match as_closed(promise) {
+                Some(closed) => self.wait_for_signal(timepoint, &closed),
+                None => self.hold_until(timepoint),
+            },
+            Prospect::Unknown => self.hold_until(timepoint),
+        }
+    }
+
+    fn wait_for_signal(&self, timepoint: &Timepoint, signal: &Closed) -> Result<()> {
+        if signal.point.timeline() == self.timeline {
+            return Ok(());
+        }
+        if !self.is_after(signal.point)? {
+            self.track.follow(signal)?;
+        }
+        self.track.wait(&timepoint.into(), |_| Ok(()))?;
+        // The marker knows nothing of a failure that the host gives the semaphore.
+        let (track, behind) = (Arc::downgrade(&self.track), self.now());
+        let waiter = Waiter::new(move |outcome| {
+            if outcome.is_err() {
+                track.upgrade().into_iter().for_each(|track| track.poll());
+                publish(behind, &outcome);
+            }
+        });
+        timepoint.shared.register(timepoint.value, waiter);
+        Ok(())
+    }
+
+    fn hold_until(&self, timepoint: &Timepoint) -> Result<()> {
+        let mut lift = None;
+        self.track.wait(&timepoint.into(), |stream| stream.hold().map(|it| lift = Some(it)))?;
+        let (track, reached) = (Arc::downgrade(&self.track), timepoint.clone());
+        let waiter = Waiter::new(move |outcome| {
+            if let Some(track) = track.upgrade().filter(|_| outcome.is_ok()) {
+                _ = inherit(&track, &reached);
+            }
+            lift.into_iter().for_each(|lift| lift(outcome.clone()));
+        });
+        // Inheriting only saves the pool work, so nothing is lost if the driver refuses the wait.
+        let track = Arc::downgrade(&self.track);
+        let heir = move |promise| {
+            if let Some((track, signal)) = track.upgrade().zip(as_closed(promise)) {
+                _ = track.follow(&signal);
+            }
+        };
+        let Timepoint { shared, value } = timepoint;
+        shared.register(*value, waiter.with_heir(Box::new(heir.clone())));
+        // It may have been submitted before the heir was there to hear of it.
+        if let Ok(Prospect::Promised(promise)) = shared.prospect(*value) {
+            heir(promise);
+        }
+        Ok(())
+    }
+}
+
+/// Takes on the frontier of a timepoint that has been reached. That work has finished, so there is
+/// nothing to enqueue.
+fn inherit(track: &Track, timepoint: &Timepoint) -> Result<()> {
+    let frontier = timepoint.shared.inheritance(timepoint.value);
+    if frontier.points().is_empty() { Ok(()) } else { track.wait(&frontier, |_| Ok(())) }
+}
+
+struct Imported(Arc<dyn Marker>);
+
+impl Promise for Imported {
+    fn poll(&self) -> Result<bool> {
+        self.0.query()
+    }
+}
+
+impl Timepoint {
+    /// The recorded marker that completes when this timepoint is reached, for a backend to export as
+    /// its driver's event. It is not recorded again while a reference to it lives. `None` if the
+    /// value has been reached, so that there is nothing to wait for.
+    ///
+    /// # Errors
+    ///
+    /// The semaphore's error, if it has failed. [`Invalid`](crate::ErrorKind::Invalid) without
+    /// [`DEVICE_WAIT`](Compatibility::DEVICE_WAIT), or if no queue has submitted the signal: an
+    /// event that was never recorded would read as complete.
+    pub fn marker(&self) -> Result<Option<Arc<dyn Marker>>> {
+        self.shared.compatibility.require(Compatibility::DEVICE_WAIT)?;
+        let signal = match self.shared.prospect(self.value)? {
+            Prospect::Reached => return Ok(None),
+            Prospect::Promised(promise) => as_closed(promise),
+            Prospect::Unknown => None,
+        };
+        let early =
+            Error::invalid("no queue has submitted the timepoint's signal, so it has no event");
+        Ok(Some(signal.ok_or(early)?.marker.clone()))
+    }
+}
+
+impl Semaphore {
+    /// Has the semaphore reach `value` when a recorded marker completes, and the lower signals have
+    /// taken effect, or fail if the marker does. This is how a backend imports its driver's event.
+    ///
+    /// # Errors
+    ///
+    /// The semaphore's error, if it has failed. [`Invalid`](crate::ErrorKind::Invalid) without
+    /// [`DEVICE_SIGNAL`](Compatibility::DEVICE_SIGNAL), or if `value` is not an increase.
+    pub fn import_marker(&self, value: u64, marker: Arc<dyn Marker>) -> Result<()> {
+        self.compatibility().require(Compatibility::DEVICE_SIGNAL)?;
+        let shared = self.at(value).shared;
+        shared.submit(value, &(Arc::new(Imported(marker.clone())) as _), |_| true)?;
+        let shared = Arc::downgrade(&shared);
+        marker.notify(Box::new(move |outcome| {
+            if let Some(shared) = shared.upgrade() {
+                shared.report(value, outcome);
+            }
+        }));
+        Ok(())
+    }
+}

@@ -1,0 +1,71 @@
+//! Waits that end in a call.
+
+use std::sync::Arc;
+
+use super::shared::{Key, TIMED_OUT};
+use super::timer::Alarm;
+use super::{Compatibility, Timepoint, Waiter};
+use crate::Result;
+use crate::sync::{Deadline, Os};
+
+/// A callback that waits for a [`Timepoint`]. Dropping this leaves the callback in place.
+#[derive(Debug)]
+pub struct Callback {
+    timepoint: Timepoint,
+    key: Option<Key>,
+}
+
+impl Timepoint {
+    /// Calls `callback` once, with what [`wait`](Self::wait) would return.
+    ///
+    /// It runs on the thread that ends the wait: this one if the wait is over already, the
+    /// signaller's, or the one on which the backend reports a queue's progress. So it should be
+    /// short. It may call the library, and if it panics, nobody else is affected.
+    ///
+    /// Deadlines are kept by one thread, `fencepool-timer`, which runs only while some callback has
+    /// one.
+    ///
+    /// # Errors
+    ///
+    /// [`Invalid`](crate::ErrorKind::Invalid) without [`HOST_WAIT`](Compatibility::HOST_WAIT), or
+    /// [`Failed`](crate::ErrorKind::Failed) if the thread cannot start. `callback` is not called.
+    pub fn on_reached(
+        &self,
+        deadline: Deadline,
+        callback: impl FnOnce(Result<()>) + Send + 'static,
+    ) -> Result<Callback> {
+        self.shared.compatibility.require(Compatibility::HOST_WAIT)?;
+        let over = !matches!(self.is_reached(), Ok(false));
+        let passed = deadline.has_passed::<Os>();
+        let timed = deadline != Deadline::NEVER && !over && !passed;
+        let alarm = timed.then(|| Alarm::new(deadline)).transpose()?;
+        let id = alarm.as_ref().map(Alarm::id);
+        let waiter = Waiter::new(move |outcome| {
+            drop(alarm);
+            callback(outcome);
+        });
+        let key = self.shared.register(self.value, waiter.of_user());
+        if let Some(key) = key {
+            let shared = Arc::downgrade(&self.shared);
+            let time_out = move || {
+                if let Some(waiter) = shared.upgrade().and_then(|shared| shared.withdraw(key)) {
+                    waiter.end(Err(TIMED_OUT));
+                }
+            };
+            match id {
+                Some(id) => Alarm::set(id, Box::new(time_out)),
+                None if passed => time_out(),
+                None => {}
+            }
+        }
+        Ok(Callback { timepoint: self.clone(), key })
+    }
+}
+
+impl Callback {
+    /// Drops the callback without calling it. Returns `false` if it is too late: the callback has
+    /// run, or is about to. It does not wait for that.
+    pub fn cancel(self) -> bool {
+        self.key.and_then(|key| self.timepoint.shared.withdraw(key)).is_some()
+    }
+}
