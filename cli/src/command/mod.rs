@@ -70,7 +70,7 @@ fn replay(args: &ArgMatches) -> Result<String> {
         trace.rows_left().inspect(|&rows| progress.start("replaying", Some(rows))).is_some();
     let outcome = replay.run(&mut trace, |replay, step, names| {
         if let Some(history) = &mut history {
-            history.observe(step, replay.gauges(), names);
+            history.observe(replay, step, names);
         }
         if listed && step.number.is_multiple_of(256) {
             progress.reach(step.number);

@@ -197,8 +197,14 @@ impl<A: Allocator> Replay<A> {
         }
     }
 
-    /// The state now.
-    pub fn gauges(&self) -> Gauges {
+    /// The state after `step`, given that before it.
+    pub fn gauges(&self, step: &Step, before: Gauges) -> Gauges {
+        // Statistics make the pool file its frees early, which can change where later buffers go.
+        // So they are read only where the row has asked the pool for memory, or completed work.
+        if !matches!(step.op, Op::Alloc { .. } | Op::Sync { .. }) {
+            let pending = before.pending + (before.live - self.live);
+            return Gauges { live: self.live, pending, ..before };
+        }
         let stats = self.pool.stats();
         let (pending, committed) = (stats.pending_bytes, stats.committed_bytes);
         Gauges { live: self.live, pending, committed, waits: stats.waits, stalls: stats.stalls }
@@ -211,6 +217,9 @@ impl<A: Allocator> Drop for Replay<A> {
         for queue in self.queues.iter().filter(|_| self.verifier.is_some()) {
             let _ = queue.synchronize(Deadline::NEVER);
         }
+        // Newest first, so that the next replay's queues get their timelines in the same order.
+        // The pool breaks ties by them, and `fit` has to agree with `replay`.
+        while self.queues.pop().is_some() {}
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use crate::replay::{Gauges, Step};
+use crate::replay::{Gauges, Replay, Step};
 use crate::trace::{Names, Op, slot};
 
 /// Points in the chart over time. Past this, neighbours merge.
@@ -67,8 +67,9 @@ pub struct History {
 }
 
 impl History {
-    /// Takes in one row, and the pool's state after it.
-    pub fn observe(&mut self, step: &Step, now: Gauges, names: &Names) {
+    /// Takes in the row that `replay` has just run.
+    pub fn observe(&mut self, replay: &Replay, step: &Step, names: &Names) {
+        let now = replay.gauges(step, self.last);
         self.rows = step.number;
         let point = Point {
             live: now.live,

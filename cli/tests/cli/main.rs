@@ -4,9 +4,11 @@
 
 mod command;
 mod device_log;
+mod fit;
 mod formats;
 mod messy;
 mod refusals;
 mod report;
+mod streaming;
 mod support;
 mod verify;
