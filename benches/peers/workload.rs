@@ -17,12 +17,12 @@ pub trait Allocator: Sync {
 impl Allocator for Queue {
     type Block = Buffer;
 
-    #[inline]
+    #[inline(always)]
     fn alloc(&self, size: u64) -> Buffer {
         Queue::alloc(self, size).unwrap()
     }
 
-    #[inline]
+    #[inline(always)]
     fn free(&self, buffer: Buffer) {
         Queue::free(self, buffer);
     }
@@ -44,12 +44,12 @@ impl Offset {
 impl Allocator for Offset {
     type Block = offset_allocator::Allocation;
 
-    #[inline]
+    #[inline(always)]
     fn alloc(&self, size: u64) -> Self::Block {
         self.0.lock().unwrap().allocate(size.div_ceil(256) as u32).unwrap()
     }
 
-    #[inline]
+    #[inline(always)]
     fn free(&self, block: Self::Block) {
         self.0.lock().unwrap().free(block);
     }
@@ -90,13 +90,13 @@ impl<'a, A: Allocator> Churn<'a, A> {
         Self { allocator, live, steps, at: 0 }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn step(&mut self) {
         let allocator = self.allocator;
         self.step_with(|block| allocator.free(block));
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn step_with(&mut self, free: impl FnOnce(A::Block)) {
         self.at = (self.at + 1) & (self.steps.len() - 1);
         let (slot, size) = self.steps[self.at];
