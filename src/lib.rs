@@ -1,6 +1,7 @@
 #![cfg_attr(feature = "std", doc = include_str!("../README.md"))]
 #![cfg_attr(not(feature = "std"), doc = "The static profile of fencepool: see [`arena`].", no_std)]
 #![warn(clippy::disallowed_types)]
+#![cfg_attr(any(loom, fuzzing), allow(missing_docs, missing_debug_implementations))]
 // With no allocator there is nowhere to box an error, and only the full profile uses all of the core.
 #![cfg_attr(not(feature = "std"), allow(clippy::result_large_err, dead_code))]
 
@@ -37,4 +38,19 @@ pub use {
 #[doc(hidden)]
 pub mod internals {
     pub use crate::sync::*;
+    pub use crate::timeline::*;
+
+    /// A notification whose count of signals starts at `signals`.
+    pub fn notification_at(signals: u32) -> Notification<Os> {
+        Notification::starting_at(signals)
+    }
+
+    /// The loop that every blocking call runs.
+    pub fn wait_until<T>(
+        notification: &Notification<Os>,
+        deadline: Deadline,
+        check: impl FnMut() -> Option<T>,
+    ) -> Option<T> {
+        notification.wait_until(deadline, check)
+    }
 }

@@ -1,0 +1,115 @@
+//! The state of one execution of a model. loom runs all its threads on one thread of the system.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+
+use loom::MAX_THREADS;
+use loom::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use loom::thread::{self, JoinHandle};
+
+/// In words.
+const STACK: usize = 1 << 16;
+/// How many choices the adversary has in one execution.
+const COINS: usize = 6;
+
+/// What an execution did.
+#[derive(Debug, Default)]
+pub struct Report {
+    pub threads: usize,
+    pub reached: Vec<&'static str>,
+}
+
+#[derive(Default)]
+pub(super) struct ThreadState {
+    pub backing_off: bool,
+    /// The address of the word that it read last, and the value.
+    pub last_read: (usize, u64),
+}
+
+#[derive(Default)]
+pub(super) struct Execution {
+    report: Report,
+    running: usize,
+    numbered: usize,
+    threads: [ThreadState; MAX_THREADS],
+    coins: Vec<AtomicBool>,
+    referee: Option<thread::Thread>,
+    pub clock: Option<Rc<AtomicU64>>,
+    pub spurious_wakes: u32,
+    pub checks_drops: bool,
+}
+
+std::thread_local!(static EXECUTION: RefCell<Execution> = RefCell::default());
+loom::thread_local!(static NUMBER: usize = with(|all| {
+    all.numbered += 1;
+    all.numbered - 1
+}));
+
+/// `access` must not reach a point where loom switches threads.
+pub(super) fn with<R>(access: impl FnOnce(&mut Execution) -> R) -> R {
+    EXECUTION.with_borrow_mut(access)
+}
+
+pub(super) fn thread_number() -> usize {
+    // A destructor of a thread-local value may run after this one's.
+    NUMBER.try_with(|&number| number).unwrap_or(MAX_THREADS - 1)
+}
+
+pub(super) fn with_thread<R>(access: impl FnOnce(&mut ThreadState) -> R) -> R {
+    let number = thread_number();
+    with(|all| access(&mut all.threads[number]))
+}
+
+pub(super) fn is_alone() -> bool {
+    with(|all| all.running <= 1)
+}
+
+/// Runs one execution, until `model` and every thread that it started have ended.
+///
+/// The calling thread is the referee. It turns the coins over and never synchronises with the
+/// others again, so loom lets a load of a coin give either side.
+pub fn run(spurious_wakes: u32, model: fn()) -> Report {
+    let coins: Vec<_> = (0..COINS).map(|_| AtomicBool::new(false)).collect();
+    let (clock, referee) = (Some(Rc::new(AtomicU64::new(0))), Some(thread::current()));
+    with(|all| *all = Execution { clock, referee, spurious_wakes, ..Execution::default() });
+    loom::stop_exploring();
+    spawn(model);
+    coins.iter().for_each(|coin| coin.store(true, Relaxed));
+    with(|all| all.coins = coins);
+    loom::explore();
+    thread::park();
+    with(std::mem::take).report
+}
+
+pub(super) fn spawn<T: Send + 'static>(run: impl FnOnce() -> T + Send + 'static) -> JoinHandle<T> {
+    with(|all| {
+        all.running += 1;
+        all.report.threads += 1;
+    });
+    let counted = move || {
+        let result = run();
+        let referee = with(|all| {
+            all.running -= 1;
+            all.referee.take_if(|_| all.running == 0)
+        });
+        referee.inspect(thread::Thread::unpark);
+        result
+    };
+    thread::Builder::new().stack_size(STACK).spawn(counted).expect("a loom thread")
+}
+
+/// Gives `false` in some executions and `true` in others.
+pub fn choose() -> bool {
+    with(|all| all.coins.pop()).expect("too many choices in one execution").load(Relaxed)
+}
+
+/// Notes that this execution has had an outcome.
+pub fn reach(outcome: &'static str) {
+    with(|all| all.report.reached.push(outcome));
+}
+
+/// While this is on, dropping an atomic fails unless every access to it happened before. loom does
+/// not see the order that `std`'s `Arc` gives, so it is off by default.
+pub fn check_drops(on: bool) {
+    with(|all| all.checks_drops = on);
+}

@@ -1,0 +1,59 @@
+//! loom's primitives, with a futex and a clock built from them. `model/` drives it.
+
+mod atomic;
+pub mod execution;
+pub mod futex;
+mod word;
+
+pub use atomic::{AtomicBool, AtomicU32, AtomicU64};
+pub use loom::cell::UnsafeCell;
+pub use loom::sync::atomic::{Ordering, fence};
+pub use loom::sync::{Mutex as RawMutex, MutexGuard};
+
+pub const FULL_SIZE: bool = false;
+
+macro_rules! global {
+    ($name:ident: $kind:ty = $value:expr) => {
+        loom::lazy_static! { static ref $name: $kind = $value; }
+    };
+}
+pub(crate) use global;
+
+/// Spinning has no end of schedules, so the thread's next load sleeps until the word has changed.
+pub fn back_off(_round: u32) {
+    execution::reach("backed off");
+    execution::with_thread(|thread| thread.backing_off = true);
+}
+
+pub mod thread {
+    //! loom's threads, counted, and with stacks that the library's frames fit in.
+
+    pub use loom::thread::{JoinHandle, yield_now};
+
+    use super::execution;
+
+    pub fn spawn<T: Send + 'static>(run: impl FnOnce() -> T + Send + 'static) -> JoinHandle<T> {
+        execution::spawn(run)
+    }
+
+    #[derive(Debug, Default)]
+    pub struct Builder;
+
+    impl Builder {
+        pub fn new() -> Self {
+            Self
+        }
+
+        pub fn name(self, _name: String) -> Self {
+            self
+        }
+
+        pub fn spawn<T: Send + 'static>(
+            self,
+            run: impl FnOnce() -> T + Send + 'static,
+        ) -> std::io::Result<JoinHandle<T>> {
+            execution::reach("started a helper thread");
+            Ok(spawn(run))
+        }
+    }
+}

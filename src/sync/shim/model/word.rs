@@ -1,0 +1,154 @@
+//! One of loom's atomics, which threads can also sleep on.
+//!
+//! loom compares a write with only the last access to its word. When that is the writer's own load,
+//! as in every compare-and-swap loop, it never tries the write ahead of another thread's earlier
+//! load. So here a load also touches a *witness* of its thread's, and a write touches the witnesses
+//! of all others. That orders nothing, and makes loom try both.
+
+use std::sync::{Mutex, MutexGuard};
+
+use loom::MAX_THREADS;
+use loom::sync::Condvar;
+use loom::sync::atomic::{AtomicU64, Ordering};
+use loom::thread::{self, Thread};
+
+use super::execution;
+
+/// No word holds this, so a compare-and-swap that expects it only reads.
+const NEVER: u64 = 0xdead_10cc_dead_10cc;
+
+#[derive(Debug)]
+pub struct Word {
+    value: AtomicU64,
+    /// Never held where loom switches threads.
+    others: Mutex<Others>,
+}
+
+#[derive(Debug, Default)]
+struct Others {
+    /// For each thread that has loaded the word since it was written. Notifying a condition variable
+    /// with no waiter is an access, and nothing else.
+    witnesses: [Option<Condvar>; MAX_THREADS],
+    spinners: Vec<Thread>,
+    sleepers: Vec<Thread>,
+}
+
+/// Part of the step before it: no thread runs in between.
+fn touch(witness: &Condvar) {
+    loom::stop_exploring();
+    witness.notify_one();
+    loom::explore();
+}
+
+impl Word {
+    #[track_caller]
+    pub fn new(value: u64) -> Self {
+        Self { value: AtomicU64::new(value), others: Mutex::default() }
+    }
+
+    fn others(&self) -> MutexGuard<'_, Others> {
+        self.others.lock().expect("nothing panics under it")
+    }
+
+    fn address(&self) -> usize {
+        std::ptr::from_ref(self).addr()
+    }
+
+    #[track_caller]
+    fn newest(&self, order: Ordering) -> u64 {
+        self.value.compare_exchange(NEVER, NEVER, order, order).expect_err("a word held NEVER")
+    }
+
+    #[track_caller]
+    pub fn load(&self, order: Ordering) -> u64 {
+        let spun = execution::with_thread(|me| {
+            std::mem::take(&mut me.backing_off).then_some(me.last_read)
+        });
+        let value = match spun {
+            Some((address, old)) if address == self.address() => self.changed_from(old, order),
+            _ => {
+                spun.inspect(|_| thread::yield_now());
+                self.value.load(order)
+            }
+        };
+        if !execution::is_alone() {
+            let witness = Condvar::new();
+            touch(&witness);
+            let me = execution::thread_number();
+            self.others().witnesses[me] = Some(witness);
+        }
+        self.read(value)
+    }
+
+    fn read(&self, value: u64) -> u64 {
+        execution::with_thread(|me| me.last_read = (self.address(), value));
+        value
+    }
+
+    #[track_caller]
+    fn changed_from(&self, old: u64, order: Ordering) -> u64 {
+        loop {
+            let value = self.newest(order);
+            if value != old {
+                return value;
+            }
+            self.others().spinners.push(thread::current());
+            thread::park();
+        }
+    }
+
+    pub fn write<R>(&self, write: impl FnOnce(&AtomicU64) -> R) -> R {
+        let result = write(&self.value);
+        self.written();
+        result
+    }
+
+    #[track_caller]
+    pub fn compare_exchange(
+        &self,
+        (old, new): (u64, u64),
+        success: Ordering,
+        failure: Ordering,
+    ) -> Result<u64, u64> {
+        let result = self.value.compare_exchange(old, new, success, failure);
+        self.written();
+        result.map_err(|now| {
+            execution::reach("lost a race");
+            self.read(now)
+        })
+    }
+
+    fn written(&self) {
+        let mut witnesses = std::mem::take(&mut self.others().witnesses);
+        witnesses[execution::thread_number()] = None;
+        witnesses.iter().flatten().for_each(touch);
+        self.others().spinners.drain(..).for_each(|spinner| spinner.unpark());
+    }
+
+    /// Compares as a kernel does: with the newest value, and in one step with what the caller does
+    /// next.
+    pub fn holds(&self, expected: u64) -> bool {
+        let value = self.newest(Ordering::Relaxed);
+        self.written();
+        value == expected
+    }
+
+    pub fn sleep(&self) {
+        self.others().sleepers.push(thread::current());
+        thread::park();
+    }
+
+    pub fn wake_all(&self) {
+        self.holds(NEVER);
+        let sleepers = std::mem::take(&mut self.others().sleepers);
+        sleepers.iter().for_each(Thread::unpark);
+    }
+}
+
+impl Drop for Word {
+    fn drop(&mut self) {
+        if execution::with(|all| all.checks_drops) {
+            self.value.with_mut(|_| {});
+        }
+    }
+}
