@@ -1,4 +1,4 @@
-//! What a reader refuses to go past. docs/replay.md lists these for users.
+//! What a reader refuses to go past. docs/traces.md lists these for users.
 
 /// Bytes in one allocation: all that a 48-bit address space holds.
 pub const SIZE: u64 = 1 << 48;
