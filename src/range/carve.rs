@@ -88,7 +88,7 @@ impl<S: Store> Ranges<S> {
     }
 
     /// Frees one node by merging two free neighbours, when the store has no more. The merge is
-    /// stricter than either, so it spares the ranges that `keep` overlaps while there are others.
+    /// stricter than either, so it never crosses an end of `keep`, which has to stay usable.
     /// `None` if the work ran out first.
     pub(super) fn economise(
         &mut self,
@@ -97,13 +97,18 @@ impl<S: Store> Ranges<S> {
         work: &mut Work,
     ) -> Option<bool> {
         let mut index = self.resume(self.thrift);
+        // Steps that earlier calls took say nothing of the ring as it is now. A capped call counts
+        // them only to end a search that quarantine may have made hopeless.
+        if !work.is_capped() || self.quarantined() == 0 {
+            self.thrift.steps = 0;
+        }
         while self.thrift.steps <= self.store.nodes().len() as u32 {
             if !work.spend() {
                 return None;
             }
             let next = self.node(index).next;
             let free = self.node(index).list >= IDLE && self.node(next).list >= IDLE;
-            if free && (self.end(next) <= keep.start || self.node(index).start >= keep.end) {
+            if free && keep.contains(&self.node(index).start) == keep.contains(&self.end(index)) {
                 let fused = self.fuse(index, next, progress);
                 self.thrift = self.cursor(fused, 0);
                 return Some(true);

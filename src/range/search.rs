@@ -58,6 +58,15 @@ pub struct Cursor {
 
 impl Cursor {
     pub const START: Self = Self { node: RING, steps: 0, start: 0 };
+
+    /// The start of the ring, with a count that a search of something else can keep here.
+    pub fn after_steps(steps: u32) -> Self {
+        Self { steps, ..Self::START }
+    }
+
+    pub fn steps(self) -> u32 {
+        self.steps
+    }
 }
 
 #[derive(Debug)]
