@@ -9,7 +9,7 @@ use crate::pool::{self, Block, Source, Survey, Taken, check_block, check_count, 
 use crate::range::Claim;
 use crate::timeline::Progress;
 use crate::{Capabilities, Error, Frontier, Notification, Outcome, Platform, Point, Properties};
-use crate::{Request, Reservation, Result, Stats, Timeline};
+use crate::{Request, Reservation, Result, Resume, Stats, Timeline};
 
 /// The bytes of metadata that a [`Fixed`] pool of this many blocks needs, at any address.
 pub const fn fixed_metadata_size(blocks: usize) -> usize {
@@ -50,6 +50,7 @@ impl<'m, P: Platform> Fixed<'m, P> {
     ///
     /// The request can never succeed: [`Invalid`](crate::ErrorKind::Invalid) for its alignment,
     /// [`TooLarge`](crate::ErrorKind::TooLarge), or [`Quarantined`](crate::ErrorKind::Quarantined).
+    /// A request whose work is capped is not checked against quarantine.
     #[inline]
     pub fn acquire(
         &self,
@@ -69,7 +70,28 @@ impl<'m, P: Platform> Fixed<'m, P> {
                     Reservation::born_at(self, index, address, self.block_size, birth)
                 }))
             }
+            None if request.work.is_capped() => Ok(self.search_capped(&request, requester)),
             None => self.search(request.allows_wait(), requester),
+        }
+    }
+
+    fn search_capped(&self, request: &Request, requester: &Frontier) -> Outcome<Reservation<'_>> {
+        let Common { timelines: progress, notification, outcomes, .. } = &self.common;
+        let take = |reach: &dyn Fn(Timeline) -> u64, thorough| {
+            self.blocks.take_capped(&reach, thorough, request.work, notification)
+        };
+        let safe = |timeline| progress.reach(timeline, requester.epoch(timeline));
+        let taken = match request.allows_wait() {
+            false => take(&safe, Some(request.resume)),
+            // There is one cursor, so only the wider search is thorough.
+            true => match take(&safe, None) {
+                Ok(None) => take(&|line| progress.reach(line, u64::MAX), Some(request.resume)),
+                other => other.map_err(|_| request.resume),
+            },
+        };
+        match taken.map(|taken| self.next(&mut taken?, requester)) {
+            Ok(next) => next.unwrap_or_else(|| outcomes.count(Outcome::Exhausted)),
+            Err(cursor) => Outcome::CallAgain(Resume(cursor)),
         }
     }
 

@@ -101,9 +101,10 @@ impl Request {
         Self { pending_only, ..self }
     }
 
-    /// Caps the deferred work (filing releases, merging, searching) that one `acquire` on a heap
-    /// does, in steps that each take logarithmic time at worst. 0 counts as 1. When the steps run
-    /// out, the outcome is [`CallAgain`](Outcome::CallAgain). Blocking calls ignore the cap.
+    /// Caps the deferred work (filing releases, merging, searching) that one `acquire` does on a
+    /// heap or an [`arena`](crate::arena) pool, in steps that each take logarithmic time at worst. 0
+    /// counts as 1. When the steps run out, the outcome is [`CallAgain`](Outcome::CallAgain).
+    /// Blocking calls ignore the cap.
     #[inline]
     pub const fn work(self, steps: u32) -> Self {
         Self { work: Work(if steps == 0 { 1 } else { steps as u64 }), ..self }

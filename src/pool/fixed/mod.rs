@@ -5,6 +5,7 @@
 //! under it, which rules out a whole stack in one look.
 
 mod block;
+mod capped;
 mod shelves;
 
 use core::ops::ControlFlow;

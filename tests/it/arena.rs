@@ -1,0 +1,131 @@
+//! The static profile's pools when work is capped or metadata runs out.
+
+use std::mem::MaybeUninit;
+
+use fencepool::arena::{self, Arena, Fixed, Heap};
+use fencepool::{DeviceWait, Frontier, Os, Outcome, Request, Reservation, Result, Timeline};
+
+const UNIT: u64 = 64;
+
+fn line(number: u64) -> Timeline {
+    arena::timeline(number as usize).unwrap()
+}
+
+fn metadata(size: usize) -> &'static mut [MaybeUninit<u8>] {
+    Box::leak(Box::new_uninit_slice(size))
+}
+
+fn heap(units: u64, most: usize) -> Heap<'static, Os> {
+    Heap::new(Arena::new(0, units * UNIT, UNIT), most, metadata(arena::heap_metadata_size(most)))
+        .unwrap()
+}
+
+/// Its blocks are released in order, each at the frontier for its number.
+fn fixed(blocks: u64, death: impl Fn(u64) -> Frontier) -> Fixed<'static, Os> {
+    let metadata = metadata(arena::fixed_metadata_size(blocks as usize));
+    let pool = Fixed::new(Arena::new(0, blocks * UNIT, UNIT), UNIT, metadata).unwrap();
+    let all: Vec<_> = (0..blocks).map(|_| pool.allocate(UNIT, &Frontier::new()).unwrap()).collect();
+    (0..).zip(all).for_each(|(at, mut block)| block.use_until(&death(at)));
+    pool
+}
+
+/// The answer to a request that takes one step at a time, and the calls that it took.
+fn stepwise<'p>(
+    request: Request,
+    acquire: impl Fn(Request) -> Result<Outcome<Reservation<'p>>>,
+) -> (Outcome<Reservation<'p>>, u32) {
+    let mut request = request.work(1);
+    for calls in 1..10_000 {
+        match acquire(request).unwrap() {
+            Outcome::CallAgain(from) => request = request.resume(from),
+            outcome => return (outcome, calls),
+        }
+    }
+    panic!("no progress");
+}
+
+#[test]
+fn a_capped_request_digs_out_a_buried_block_in_instalments() {
+    let pool = fixed(50, |at| line(0).at(at + 1).into());
+    pool.complete(line(0).at(1));
+    let (outcome, calls) = stepwise(UNIT.into(), |it| pool.acquire(it, &Frontier::new()));
+    assert!(matches!(outcome, Outcome::Reused(block) if block.address() == 0));
+    assert_eq!(calls, 50);
+}
+
+#[test]
+fn a_capped_request_ends_when_no_block_is_usable_but_every_stack_seems_to_have_one() {
+    let crossed = |at| [line(0).at(1 + at % 2), line(1).at(2 - at % 2)].into_iter().collect();
+    let (pool, first) = (fixed(50, crossed), [line(0).at(1), line(1).at(1)].into_iter().collect());
+    assert!(matches!(stepwise(UNIT.into(), |it| pool.acquire(it, &first)).0, Outcome::Exhausted));
+    let patient = Request::new(UNIT).device_wait(DeviceWait::AfterGrowth);
+    assert!(matches!(stepwise(patient, |it| pool.acquire(it, &first)).0, Outcome::NeedsWait(_)));
+    assert_eq!(pool.stats().pending_bytes, 50 * UNIT);
+}
+
+#[test]
+fn a_run_that_holds_every_node_can_be_taken() {
+    for (units, capped) in (2..12).flat_map(|units| [(units, false), (units, true)]) {
+        let (pool, after_all) = (heap(units, 1), line(0).at(u64::MAX).into());
+        for epoch in 1..units {
+            if let Some(held) = pool.acquire(UNIT, &Frontier::new()).unwrap().ready() {
+                held.release(line(0).at(epoch));
+            }
+        }
+        let outcome = match capped {
+            true => stepwise((units * UNIT).into(), |it| pool.acquire(it, &after_all)).0,
+            false => pool.acquire(units * UNIT, &after_all).unwrap(),
+        };
+        assert!(outcome.ready().is_some(), "{units} units, capped: {capped}");
+    }
+}
+
+/// The oracle is one state for each unit. A pool that ran out of nodes may have merged frontiers,
+/// so only a requester that is ordered after everything is sure to be served.
+#[test]
+fn a_heap_short_of_nodes_serves_whatever_fits_and_never_reuses_early() {
+    const UNITS: usize = 48;
+    let after_all: Frontier = (0..3).map(|number| line(number).at(u64::MAX)).collect();
+    for seed in 0..100u64 {
+        let mut state = seed;
+        let mut below = |limit: u64| {
+            state = state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+            (state >> 33) % limit
+        };
+        let most = 1 + below(4) as usize;
+        let pool = heap(UNITS as u64, most);
+        let (mut held, mut deaths) =
+            (Vec::<Reservation>::new(), vec![Some(Frontier::new()); UNITS]);
+        let units = |of: &Reservation| {
+            (of.address() / UNIT) as usize..((of.address() + of.size()) / UNIT) as usize
+        };
+        for epoch in 1..200 {
+            if held.len() == most || (!held.is_empty() && below(2) == 0) {
+                let mut gone = held.swap_remove(below(held.len() as u64) as usize);
+                gone.use_until(&line(below(3)).at(epoch).into());
+                deaths[units(&gone)].fill(Some(gone.frontier().clone()));
+                continue;
+            }
+            let sure = below(8) == 0;
+            let size = 1 + below(if sure { UNITS as u64 } else { 2 });
+            let requester = if sure { &after_all } else { &Frontier::new() };
+            let request = Request::new(size * UNIT);
+            let outcome = match below(3) {
+                0 => pool.acquire(request, requester).unwrap(),
+                1 => stepwise(request, |it| pool.acquire(it, requester)).0,
+                // Abandoned half-way, which must not spoil a later request.
+                _ => pool.acquire(request.work(2), requester).unwrap(),
+            };
+            if matches!(outcome, Outcome::Exhausted) && sure {
+                let fits = deaths.windows(size as usize).any(|run| run.iter().all(Option::is_some));
+                assert!(!fits, "seed {seed}, epoch {epoch}: {size} units were free");
+            } else if let Some(granted) = outcome.ready() {
+                for death in &mut deaths[units(&granted)] {
+                    let death = death.take().expect("the unit is live");
+                    assert!(requester.dominates(&death) && granted.frontier().dominates(&death));
+                }
+                held.push(granted);
+            }
+        }
+    }
+}
