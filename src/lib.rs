@@ -21,14 +21,14 @@ mod timeline;
 
 pub use error::{Error, ErrorKind, Result, Shortage};
 pub use pool::{Capabilities, DeviceWait, Outcome, Request, Reservation, Resume, Stats};
-pub use properties::{Caching, Properties, Usage, Visibility};
+pub use properties::{Access, Caching, Properties, Usage, Visibility};
 pub use sync::{Deadline, Lock, Notification, Platform, Token};
 pub use timeline::{Frontier, Point, Timeline};
 #[cfg(feature = "std")]
 pub use {
-    buffer::Buffer,
+    buffer::{Buffer, Resolved},
     pool::{Device, Footprint, Member, Pool, PoolBuilder, SlabPolicy},
-    queue::{Event, Queue},
+    queue::{Enqueue, Event, Queue},
     sync::Os,
     timeline::semaphore::{Callback, Compatibility, Semaphore, Timepoint, Timepoints, Wait},
 };

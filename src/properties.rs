@@ -47,6 +47,17 @@ bitflags::bitflags! {
     }
 }
 
+bitflags::bitflags! {
+    /// What may be done with a buffer's bytes.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+    pub struct Access: u8 {
+        /// They may be read.
+        const READ = 1;
+        /// They may be written.
+        const WRITE = 1 << 1;
+    }
+}
+
 /// Visibility, usage and caching. By default a request cares about none of them.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Properties {

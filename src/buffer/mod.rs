@@ -4,14 +4,20 @@
 //! needs more (a clone, another queue, host access) moves ownership into a [`Shared`].
 
 mod access;
+mod describe;
+mod external;
+mod raw;
 mod shared;
 
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 
-pub(crate) use access::BORROWED;
-pub(crate) use shared::Shared;
+pub(crate) use access::Bytes;
+pub use describe::Resolved;
+pub(crate) use external::{External, defer};
+pub(crate) use shared::{Backing, Shared};
 
+use crate::Reservation;
 use crate::pool::Lease;
 use crate::timeline::{Frontier, Point, Slot};
 
@@ -72,8 +78,33 @@ impl Buffer {
 
     pub(crate) fn shared(&self) -> &Arc<Shared> {
         // SAFETY: only one `Shared` is ever set, and the handle then leaves the release to it.
-        self.shared
-            .get_or_init(|| Arc::new(unsafe { Shared::new(self.lease, self.birth, self.home) }))
+        self.shared.get_or_init(|| unsafe {
+            Shared::new(
+                Backing::Pooled(self.lease),
+                (self.address, self.len),
+                self.birth,
+                self.home,
+            )
+        })
+    }
+
+    /// A handle of the whole allocation.
+    pub(crate) fn from_shared(shared: Arc<Shared>) -> Self {
+        let Shared { address, len, birth, home, .. } = *shared;
+        Self { lease: Lease::EMPTY, birth, home, address, len, shared: shared.into() }
+    }
+
+    /// The reservation that this was made from, if this is its only handle. Otherwise it is dropped.
+    ///
+    /// # Safety
+    ///
+    /// This has the reservation's address and size, and the pool lives for `'a`.
+    pub(crate) unsafe fn into_reservation<'a>(self) -> Option<Reservation<'a>> {
+        let (shared, address, len) = (self.shared().clone(), self.address, self.len);
+        drop(self);
+        let (lease, death) = Arc::into_inner(shared)?.dismantle()?;
+        // SAFETY: the caller's, and nothing else has the lease.
+        Some(unsafe { lease.restore(address, len, death) })
     }
 
     /// Gives up this handle at `now`, on a queue other than its home. `ordered` says that `now` is

@@ -1,14 +1,27 @@
-//! What the handles of one buffer share: its reservation, and who uses it.
+//! What the handles of one buffer share: its memory, and who uses it.
 
-use crate::pool::{Lease, Part};
+use std::sync::Arc;
+
+use super::External;
+use crate::Access;
+use crate::backend::Slab;
+use crate::pool::{Lease, Part, Site};
 use crate::sync::shim::Ordering::Relaxed;
 use crate::sync::shim::{AtomicBool, Mutex, MutexGuard};
-use crate::timeline::{Frontier, Point, Slot, Table};
+use crate::timeline::{Frontier, Point, Slot, Table, Timeline};
+
+pub enum Backing {
+    Pooled(Lease),
+    External(Box<External>),
+}
 
 pub struct Shared {
-    lease: Lease,
-    birth: Point,
-    home: &'static Slot,
+    pub(super) backing: Backing,
+    /// The whole allocation, of which a handle may show a part.
+    pub(super) address: u64,
+    pub(super) len: u64,
+    pub(super) birth: Point,
+    pub(super) home: &'static Slot,
     /// A handle was dropped, which is a free on the home queue. Not under the lock, since a drop
     /// must not wait; the reference count carries it to the last handle.
     freed_at_home: AtomicBool,
@@ -25,27 +38,45 @@ pub struct Uses {
     pub last_access: Point,
     /// The CPU has the bytes, or is waiting for them.
     pub borrowed: bool,
+    pub access: Access,
 }
 
 impl Uses {
     pub fn add_user(&mut self, now: Point) {
         self.users.insert(now);
-        self.death.insert(now);
+        self.keep_until(now);
+    }
+
+    /// Adds one point to the death frontier, and no later work of its timeline.
+    pub fn keep_until(&mut self, point: Point) {
+        self.death.insert(point);
+    }
+
+    pub(super) fn users(&self) -> impl Iterator<Item = Timeline> {
+        self.users.points().iter().map(|point| point.timeline())
     }
 }
 
 impl Shared {
     /// # Safety
     ///
-    /// Nothing else releases the lease.
-    pub(super) unsafe fn new(lease: Lease, birth: Point, home: &'static Slot) -> Self {
-        let uses = Uses {
+    /// Nothing else releases the backing, which has `len` bytes. `birth` is on `home`, and is ordered
+    /// after every earlier use of those bytes.
+    pub unsafe fn new(
+        backing: Backing,
+        (address, len): (u64, u64),
+        birth: Point,
+        home: &'static Slot,
+    ) -> Arc<Self> {
+        let uses = Mutex::new(Uses {
             users: Frontier::new(),
             death: birth.into(),
             last_access: birth,
             borrowed: false,
-        };
-        Self { lease, birth, home, freed_at_home: AtomicBool::new(false), uses: Mutex::new(uses) }
+            access: Access::all(),
+        });
+        let freed_at_home = AtomicBool::new(false);
+        Arc::new(Self { backing, address, len, birth, home, freed_at_home, uses })
     }
 
     pub fn uses(&self) -> MutexGuard<'_, Uses> {
@@ -53,8 +84,26 @@ impl Shared {
     }
 
     pub(super) fn part(&self) -> Option<&Part> {
-        // SAFETY: the lease is released only when this is dropped.
-        unsafe { self.lease.part() }
+        match &self.backing {
+            // SAFETY: the lease is released only when this is dropped.
+            Backing::Pooled(lease) => unsafe { lease.part() },
+            Backing::External(_) => None,
+        }
+    }
+
+    pub(super) fn site(&self) -> Option<&Arc<Site>> {
+        match &self.backing {
+            Backing::External(external) => Some(&external.site),
+            _ => self.part().map(|part| &part.site),
+        }
+    }
+
+    /// The slab that the allocation lies in, and its offset there.
+    pub(super) fn locate(&self) -> Option<(Slab, u64)> {
+        match &self.backing {
+            Backing::Pooled(_) => self.part()?.locate(self.address),
+            Backing::External(external) => Some((external.slab, 0)),
+        }
     }
 
     pub(super) fn dropped_at_home(&self) {
@@ -81,6 +130,15 @@ impl Shared {
         self.until_now(&mut death, &uses.users, true);
         death
     }
+
+    /// Gives up a pooled buffer's lease without releasing it, with its death frontier.
+    pub(super) fn dismantle(mut self) -> Option<(Lease, Frontier)> {
+        let death = self.touched(&self.uses());
+        match &mut self.backing {
+            Backing::Pooled(lease) => Some((std::mem::replace(lease, Lease::EMPTY), death)),
+            _ => None,
+        }
+    }
 }
 
 impl Drop for Shared {
@@ -89,7 +147,10 @@ impl Drop for Shared {
         let mut uses = self.uses.lock();
         let mut death = std::mem::take(&mut uses.death);
         self.until_now(&mut death, &uses.users, self.freed_at_home.load(Relaxed));
-        // SAFETY: this owns the lease.
-        unsafe { self.lease.release(death) };
+        match &self.backing {
+            // SAFETY: this owns the lease.
+            Backing::Pooled(lease) => unsafe { lease.release(death) },
+            Backing::External(external) => external.release(death),
+        }
     }
 }

@@ -47,12 +47,12 @@ impl Queue {
         let refusal = answer.refusal();
         Ok(match answer.outcome {
             Outcome::Reused(reservation) | Outcome::Fresh(reservation) => {
-                Ok(self.adopt(reservation, request.size))
+                Ok(self.buffer_of(reservation, request.size))
             }
             Outcome::NeedsWait(reservation) => {
                 // If the wait is off, dropping the reservation signals, which brings the next try.
                 match self.try_order_after(reservation.frontier(), &pool.core.tally)? {
-                    true => Ok(self.adopt(reservation, request.size)),
+                    true => Ok(self.buffer_of(reservation, request.size)),
                     false => Err(Refusal::MOMENTARY),
                 }
             }
@@ -80,7 +80,7 @@ impl Queue {
             let refusal = answer.refusal();
             let all = answer.outcome.ready().map(|first| [first].into_iter().chain(answer.more));
             Ok(all
-                .map(|all| all.map(|each| self.adopt(each, request.size)).collect())
+                .map(|all| all.map(|each| self.buffer_of(each, request.size)).collect())
                 .ok_or(refusal))
         })
     }
@@ -103,7 +103,7 @@ impl Queue {
     }
 
     /// The queue is ordered after the reservation's birth, so its open epoch stands for that.
-    fn adopt(&self, reservation: Reservation<'_>, len: u64) -> Buffer {
+    pub(super) fn buffer_of(&self, reservation: Reservation<'_>, len: u64) -> Buffer {
         let address = reservation.address();
         // SAFETY: the lease takes over from the reservation.
         unsafe { Buffer::new(Lease::new(reservation).0, address, len, self.now(), self.slot) }

@@ -1,6 +1,8 @@
 //! Queues: allocation and free in stream order.
 
+mod adopt;
 mod alloc;
+mod enqueue;
 mod event;
 mod order;
 mod semaphore;
@@ -10,6 +12,7 @@ mod track;
 use std::fmt;
 use std::sync::Arc;
 
+pub use enqueue::Enqueue;
 pub use event::Event;
 pub use track::Track;
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::track::{Closed, is_gated};
 use super::{Event, Queue, Track, semaphore};
 use crate::backend::Stream;
+use crate::buffer::Shared;
 use crate::sync::shim::Ordering::Relaxed;
 use crate::timeline::{Frontier, Kind, Point, Progress, Table, Tally};
 use crate::{Buffer, ErrorKind, Result, Timepoint};
@@ -46,7 +47,11 @@ impl Queue {
     /// The second half of [`use_buffer`](Self::use_buffer) alone, for callers that order their own
     /// streams. It makes no driver call.
     pub fn record_use(&self, buffer: &Buffer) {
-        buffer.shared().uses().add_user(self.now());
+        self.record_use_of(buffer.shared());
+    }
+
+    pub(super) fn record_use_of(&self, shared: &Shared) {
+        shared.uses().add_user(self.now());
     }
 
     /// Whether later work is ordered after `point` as things are.

@@ -50,7 +50,7 @@ impl Device {
         queues: &[&Queue],
     ) -> Result<Semaphore> {
         let tracks = queues.iter().map(|queue| Arc::downgrade(&queue.track)).collect();
-        let scope = Scope { backend: Arc::downgrade(&self.backend), queues: tracks };
+        let scope = Scope { backend: Arc::downgrade(&self.site.backend), queues: tracks };
         queues.iter().try_for_each(|queue| scope.admits(queue))?;
         Semaphore::scoped(initial, compatibility, Some(Box::new(scope)))
     }

@@ -1,5 +1,7 @@
 //! The kernel: a futex notification, lock-free lists, and what they need from the platform.
 
+#[cfg(feature = "std")]
+mod dispatcher;
 mod free_list;
 mod inbox;
 mod locked;
@@ -9,6 +11,10 @@ mod os;
 #[cfg(feature = "std")]
 mod pins;
 mod platform;
+#[cfg(feature = "std")]
+mod published;
+#[cfg(feature = "std")]
+mod registry;
 #[cfg(feature = "std")]
 mod segments;
 pub mod shim;
@@ -24,3 +30,9 @@ pub use pins::Pins;
 pub use platform::{Deadline, Lock, Platform};
 #[cfg(feature = "std")]
 pub use segments::Segments;
+#[cfg(feature = "std")]
+pub use {
+    dispatcher::Dispatcher,
+    published::{Published, pin},
+    registry::Registry,
+};

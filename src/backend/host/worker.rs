@@ -63,7 +63,7 @@ unsafe impl Marker for HostMarker {
 }
 
 enum Job {
-    Run(Box<dyn FnOnce() + Send>),
+    Run(Box<dyn FnOnce() -> Result<()> + Send>),
     Set(Arc<Latch>),
     Wait(Arc<Latch>),
 }
@@ -83,7 +83,7 @@ struct Jobs {
 pub struct Worker(Arc<(Mutex<Jobs>, Condvar)>);
 
 impl Worker {
-    pub fn run(&self, work: Box<dyn FnOnce() + Send>) -> Result<()> {
+    pub fn run(&self, work: Box<dyn FnOnce() -> Result<()> + Send>) -> Result<()> {
         self.push(Job::Run(work))
     }
 
@@ -127,7 +127,7 @@ fn serve((jobs, arrived): &(Mutex<Jobs>, Condvar)) {
         drop(guard);
         let so_far = error.clone().map_or(Ok(()), Err);
         let outcome = catch_unwind(AssertUnwindSafe(|| match job {
-            Job::Run(work) => so_far.map(|()| work()),
+            Job::Run(work) => so_far.and_then(|()| work()),
             Job::Wait(latch) => so_far.and_then(|()| latch.wait()),
             Job::Set(latch) => {
                 latch.set(so_far);

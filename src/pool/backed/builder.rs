@@ -8,8 +8,8 @@ use super::group::Group;
 use super::ledger::Ledger;
 use super::member::Strategy;
 use super::part::Shape;
-use super::{Core, GRANULE, Member, Part, Pool, SlabPolicy};
-use crate::backend::{Backend, Memory};
+use super::{Core, GRANULE, Member, Part, Pool, Site, SlabPolicy};
+use crate::backend::Memory;
 use crate::pool::{Block, LARGEST_ALIGNMENT, check_alignment, check_count};
 use crate::range::LARGEST;
 use crate::sync::shim::{AtomicU64, Mutex, Padded};
@@ -23,7 +23,7 @@ const USUAL_SLAB: u64 = 2 << 20;
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct PoolBuilder {
-    backend: Arc<dyn Backend>,
+    site: Arc<Site>,
     members: Vec<Member>,
     budget: u64,
     timeout: Option<Duration>,
@@ -31,8 +31,8 @@ pub struct PoolBuilder {
 }
 
 impl PoolBuilder {
-    pub(super) fn new(backend: Arc<dyn Backend>) -> Self {
-        Self { backend, members: Vec::new(), budget: u64::MAX, timeout: None, fair: false }
+    pub(super) fn new(site: Arc<Site>) -> Self {
+        Self { site, members: Vec::new(), budget: u64::MAX, timeout: None, fair: false }
     }
 
     /// The most bytes that the pool ever holds from the backend. Pages and slabs count in full. A
@@ -74,7 +74,8 @@ impl PoolBuilder {
         let groups: Box<[Group]> = groups.collect::<Result<_>>()?;
         Ok(Pool::from_core(Core {
             ledger: Padded(Mutex::new(Ledger::new(groups.len()))),
-            backend: self.backend,
+            backend: self.site.backend.clone(),
+            site: self.site,
             groups,
             notification,
             pins,
@@ -126,6 +127,7 @@ impl PoolBuilder {
             page,
             dedicated,
             memory: memory.clone(),
+            site: self.site.clone(),
             slabs: Mutex::default(),
         };
         if let Strategy::Fixed { size, alignment, count } = member.strategy {
@@ -146,8 +148,10 @@ impl PoolBuilder {
     }
 
     fn memory(&self, member: &Member) -> Result<Arc<dyn Memory>> {
-        let memory =
-            member.memory.clone().map_or_else(|| self.backend.memory(member.properties), Ok)?;
+        let memory = member
+            .memory
+            .clone()
+            .map_or_else(|| self.site.backend.memory(member.properties), Ok)?;
         let is_unit = |unit: u64| unit >= GRANULE && check_alignment(unit).is_ok();
         if !is_unit(memory.alignment()) || !memory.page_size().is_none_or(is_unit) {
             let text = "the memory's alignment or page size is not a power of two from 256 to 2^30";

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, OnceLock};
 
-use super::{Member, Pool, PoolBuilder};
+use super::{Member, Pool, PoolBuilder, Site};
 use crate::backend::Backend;
 use crate::backend::host::Host;
 use crate::{Properties, Result};
@@ -10,14 +10,14 @@ use crate::{Properties, Result};
 /// One device. Clones share it and its default pool.
 #[derive(Clone, Debug)]
 pub struct Device {
-    pub(crate) backend: Arc<dyn Backend>,
+    pub(crate) site: Arc<Site>,
     pool: Arc<OnceLock<Pool>>,
 }
 
 impl Device {
     /// The device of a backend.
     pub fn new(backend: impl Backend) -> Self {
-        Self { backend: Arc::new(backend), pool: Arc::default() }
+        Self { site: Site::new(Arc::new(backend)), pool: Arc::default() }
     }
 
     /// The CPU: real memory, and queues that are worker threads.
@@ -36,8 +36,8 @@ impl Device {
             return Ok(pool);
         }
         let kinds = [Properties::DEVICE, Properties::SHARED, Properties::HOST];
-        let members = kinds.into_iter().filter_map(|kind| self.backend.memory(kind).ok());
-        let builder = members.fold(PoolBuilder::new(self.backend.clone()), |builder, memory| {
+        let members = kinds.into_iter().filter_map(|kind| self.site.backend.memory(kind).ok());
+        let builder = members.fold(PoolBuilder::new(self.site.clone()), |builder, memory| {
             builder.member(Member::heap().memory(memory))
         });
         let pool = builder.build()?;

@@ -115,7 +115,7 @@ impl Core {
             node.map(drop).ok_or_else(|| disenrol(ledger, part, start, NO_METADATA))
         });
         // SAFETY: the range is new, and was not added.
-        added.inspect_err(|_| drop(unsafe { part.memory.unreserve(range) }))
+        added.inspect_err(|_| drop(unsafe { part.unreserve(range) }))
     }
 
     /// Commits to the first member until the pool holds `bytes`.
@@ -198,6 +198,8 @@ fn enrol(ledger: &mut Ledger, part: &Part, slab: Slab, size: u64, alignment: u64
         return Err(Error::new(ErrorKind::Failed, text));
     }
     slabs.insert(start, slab);
+    drop(slabs);
+    part.site.list(&slab);
     ledger.add_slab(part);
     Ok(start)
 }
@@ -220,7 +222,7 @@ fn obtain<T>(
     let placed = enrol(ledger, part, slab, size, part.memory.alignment())
         .and_then(|start| place(start).ok_or_else(|| disenrol(ledger, part, start, NO_METADATA)));
     // SAFETY: the slab is new, and was not put to use.
-    let placed = placed.inspect_err(|_| drop(unsafe { part.memory.release(slab) }))?;
+    let placed = placed.inspect_err(|_| drop(unsafe { part.release_slab(slab) }))?;
     ledger.commit(part, size);
     Ok(placed)
 }

@@ -51,7 +51,7 @@ impl Drop for Closer {
 impl Pool {
     /// Starts to describe a pool of `device`'s memory.
     pub fn builder(device: &Device) -> PoolBuilder {
-        PoolBuilder::new(device.backend.clone())
+        PoolBuilder::new(device.site.clone())
     }
 
     pub(super) fn from_core(core: Core) -> Self {

@@ -12,6 +12,7 @@ use std::ptr::NonNull;
 use super::part::Shape;
 use super::{Core, GRANULE, Part};
 use crate::pool::Source;
+use crate::range::Claim;
 use crate::timeline::{Frontier, Point, Table, Timeline};
 use crate::{Request, Reservation};
 
@@ -30,10 +31,26 @@ unsafe impl Send for Lease {}
 unsafe impl Sync for Lease {}
 
 impl Lease {
+    /// Names nothing, and needs no release.
+    pub const EMPTY: Self = Self { part: None, index: 0 };
+
     /// Takes over a reservation, and returns its frontier too.
     pub fn new(reservation: Reservation<'_>) -> (Self, Frontier) {
         let (part, index, frontier) = reservation.dismantle();
         (Self { part: part.map(NonNull::from), index }, frontier)
+    }
+
+    /// The reservation that this took over, of `size` bytes at `address`, with a new frontier.
+    ///
+    /// # Safety
+    ///
+    /// As for [`release_at`](Self::release_at), and the pool lives for `'a`.
+    pub unsafe fn restore<'a>(self, address: u64, size: u64, death: Frontier) -> Reservation<'a> {
+        let claim = Claim { index: self.index, address, birth: death, fresh: false };
+        // SAFETY: the caller's.
+        unsafe {
+            self.part().map_or(Reservation::empty(), |part| Reservation::new(part, claim, size))
+        }
     }
 
     /// # Safety

@@ -19,6 +19,7 @@ mod ledger;
 mod member;
 mod part;
 mod shrink;
+mod site;
 mod store;
 
 use std::sync::Arc;
@@ -33,6 +34,7 @@ pub use handle::Pool;
 pub use lease::Lease;
 pub use member::{Member, SlabPolicy};
 pub use part::Part;
+pub use site::Site;
 
 use super::{Outcomes, Survey};
 use crate::backend::Backend;
@@ -48,6 +50,7 @@ const GRANULE: u64 = 256;
 /// What the handles of a pool, its queues and its tear-down share.
 pub struct Core {
     pub backend: Arc<dyn Backend>,
+    pub site: Arc<Site>,
     groups: Box<[group::Group]>,
     pub notification: Arc<Notification<Os>>,
     pins: Arc<Pins>,

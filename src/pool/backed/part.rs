@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::GRANULE;
 use super::store::{Growing, SharedCells};
+use super::{GRANULE, Site};
 use crate::backend::{Memory, Slab};
 use crate::pool::{self, Block, Lookup, Source, Survey};
 use crate::range::{Claim, Pending, Ranges, Search, Work};
@@ -44,6 +44,7 @@ pub struct Part {
     /// Each request has a slab to itself.
     pub(super) dedicated: bool,
     pub memory: Arc<dyn Memory>,
+    pub site: Arc<Site>,
     /// By the address that the heap knows each one at. Changed only under the ledger.
     pub(super) slabs: Mutex<BTreeMap<u64, Slab>>,
 }
@@ -78,6 +79,14 @@ impl Part {
         let slabs = self.slabs.lock();
         let (start, slab) = slabs.range(..=address).next_back()?;
         Some((*slab, address - start))
+    }
+
+    /// The size of the reservation that was made for `len` bytes.
+    pub fn reserved_for(&self, len: u64) -> u64 {
+        match &self.shape {
+            Shape::Heap(_) => len.next_multiple_of(GRANULE),
+            Shape::Blocks(blocks) => blocks.stride,
+        }
     }
 
     /// Whether this is a fixed pool that has its slab, and so has nothing to ask of the ledger.

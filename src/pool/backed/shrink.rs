@@ -105,7 +105,7 @@ impl Core {
         let result = unsafe {
             match part.page {
                 Some(_) => part.memory.decommit(&slab, offset),
-                None => part.memory.release(slab),
+                None => part.release_slab(slab),
             }
         };
         heap.with(&Table, |ranges| match (&result, part.page) {
@@ -133,7 +133,7 @@ impl Core {
         let base = blocks.base.load(Relaxed);
         let (slab, offset) = part.locate(base)?;
         // SAFETY: this thread owns every block, and their work has completed.
-        let result = unsafe { part.memory.release(slab) };
+        let result = unsafe { part.release_slab(slab) };
         blocks.condemned.store(result.is_err(), Relaxed);
         Some(result.map(|()| {
             blocks.base.store(0, Relaxed);
@@ -151,7 +151,7 @@ impl Core {
         }) {
             let range = disenrol(ledger, part, start, part.locate(start));
             // SAFETY: none of its pages is committed, and the heap has forgotten it.
-            range.map_or(Ok(()), |(range, _)| unsafe { part.memory.unreserve(range) })?;
+            range.map_or(Ok(()), |(range, _)| unsafe { part.unreserve(range) })?;
         }
         Ok(())
     }

@@ -1,0 +1,103 @@
+//! What all the pools of one device share: who owns which address.
+
+use std::any::Any;
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::sync::Arc;
+
+use super::Part;
+use crate::Result;
+use crate::backend::{Backend, Slab};
+use crate::sync::shim::Mutex;
+use crate::sync::{Dispatcher, Published, Registry, pin};
+
+pub struct Site {
+    pub backend: Arc<dyn Backend>,
+    /// The buffers that are held by address.
+    pub raw: Registry<dyn Any + Send + Sync>,
+    /// Runs what has to wait for a frontier and then call the user or the driver.
+    pub releaser: Arc<Dispatcher>,
+    /// Foreign pointers that have been freed, and are waiting for their frontier.
+    pub foreign: Mutex<BTreeSet<u64>>,
+    slabs: Mutex<Slabs>,
+    /// The start and end of each slab, in order. It is kept only once somebody has looked.
+    table: Published<Box<[(u64, u64)]>>,
+}
+
+#[derive(Default)]
+struct Slabs {
+    ends: BTreeMap<u64, u64>,
+    is_published: bool,
+}
+
+impl Site {
+    pub fn new(backend: Arc<dyn Backend>) -> Arc<Self> {
+        Arc::new(Self {
+            backend,
+            raw: Registry::default(),
+            releaser: Dispatcher::new("fencepool-release", Arc::default()),
+            foreign: Mutex::default(),
+            slabs: Mutex::default(),
+            table: Published::default(),
+        })
+    }
+
+    /// Whether `address` lies in a slab or a virtual range of one of the device's pools. After the
+    /// first call it takes no lock.
+    pub fn is_pooled(&self, address: u64) -> bool {
+        let guard = pin();
+        if self.table.get(&guard).is_none() {
+            self.change(|slabs| slabs.is_published = true);
+        }
+        self.table.get(&guard).is_some_and(|table| {
+            let below = &table[..table.partition_point(|&(start, _)| start <= address)];
+            below.last().is_some_and(|&(_, end)| address < end)
+        })
+    }
+
+    pub(super) fn list(&self, slab: &Slab) {
+        if let Some(start) = slab.address() {
+            self.change(|slabs| _ = slabs.ends.insert(start, start.saturating_add(slab.size())));
+        }
+    }
+
+    fn change(&self, change: impl FnOnce(&mut Slabs)) {
+        let mut slabs = self.slabs.lock();
+        change(&mut slabs);
+        if slabs.is_published {
+            self.table.set(slabs.ends.iter().map(|(&start, &end)| (start, end)).collect(), &pin());
+        }
+    }
+
+    /// A slab is unlisted first, since the driver may give its addresses to anybody at once.
+    fn give_back(&self, slab: Slab, call: impl FnOnce() -> Result<()>) -> Result<()> {
+        if let Some(start) = slab.address() {
+            self.change(|slabs| _ = slabs.ends.remove(&start));
+        }
+        call().inspect_err(|_| self.list(&slab))
+    }
+}
+
+impl Part {
+    /// # Safety
+    ///
+    /// As for [`Memory::release`](crate::backend::Memory::release).
+    pub(super) unsafe fn release_slab(&self, slab: Slab) -> Result<()> {
+        // SAFETY: the caller's.
+        self.site.give_back(slab, || unsafe { self.memory.release(slab) })
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Memory::unreserve`](crate::backend::Memory::unreserve).
+    pub(super) unsafe fn unreserve(&self, range: Slab) -> Result<()> {
+        // SAFETY: the caller's.
+        self.site.give_back(range, || unsafe { self.memory.unreserve(range) })
+    }
+}
+
+impl fmt::Debug for Site {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.backend.fmt(f)
+    }
+}
