@@ -11,6 +11,8 @@ pub mod backend;
 #[cfg(feature = "std")]
 mod buffer;
 mod error;
+#[cfg(any(feature = "cuda", feature = "hip"))]
+pub mod gpu;
 mod pool;
 mod properties;
 #[cfg(feature = "std")]

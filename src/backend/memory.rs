@@ -171,6 +171,6 @@ pub unsafe trait Memory: Debug + Send + Sync + 'static {
     }
 }
 
-fn no_pages() -> Error {
+pub(super) fn no_pages() -> Error {
     Error::fixed(ErrorKind::Unsupported, "this memory comes in slabs, not pages")
 }

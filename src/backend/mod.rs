@@ -3,6 +3,12 @@
 //! A backend is thin. It obtains [`Memory`], and it orders work with a [`Stream`] and its
 //! [`Marker`]s. Every policy (reuse, budget, rollback, recycling) lives above it.
 
+#[cfg(feature = "cuda")]
+pub mod cuda;
+#[cfg(any(feature = "cuda", feature = "hip"))]
+pub(crate) mod gpu;
+#[cfg(feature = "hip")]
+pub mod hip;
 pub mod host;
 mod memory;
 pub mod sim;

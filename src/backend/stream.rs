@@ -51,6 +51,12 @@ pub unsafe trait Stream: Any + Debug + Send + Sync {
     fn hold(&self) -> Result<Completion> {
         Err(Error::fixed(ErrorKind::Unsupported, "this stream cannot wait for the host"))
     }
+
+    /// Whether the user's work is going into a graph at present, and not to the device. The other
+    /// calls here then apply to the work from before the capture.
+    fn is_capturing(&self) -> bool {
+        false
+    }
 }
 
 /// A driver's event: a place in a stream. It is only used after it has been recorded.

@@ -107,6 +107,16 @@ impl Buffer {
         Some(unsafe { lease.restore(address, len, death) })
     }
 
+    /// Another handle of the first `len` bytes, if this is the only one that there is.
+    #[cfg(any(feature = "cuda", feature = "hip"))]
+    pub(crate) fn hand_on(&self, len: u64) -> Option<Self> {
+        (Arc::strong_count(self.shared()) == 1).then(|| {
+            let mut other = self.clone();
+            other.len = len.min(self.len);
+            other
+        })
+    }
+
     /// Gives up this handle at `now`, on a queue other than its home. `ordered` says that `now` is
     /// after the buffer's birth.
     pub(crate) fn free_elsewhere(self, now: Point, ordered: bool) {

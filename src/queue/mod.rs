@@ -106,6 +106,12 @@ impl Queue {
     pub fn synchronize(&self, deadline: Deadline) -> Result<()> {
         self.record()?.synchronize(deadline)
     }
+
+    /// Fails the work that has not completed, because the stream has lost its order.
+    #[cfg(any(feature = "cuda", feature = "hip"))]
+    pub(crate) fn fail(&self, error: crate::Error) {
+        self.slot.fail(self.slot.open(), error);
+    }
 }
 
 impl Drop for Queue {

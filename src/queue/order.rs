@@ -16,7 +16,13 @@ impl Queue {
     /// # Errors
     ///
     /// The queue's error. If the driver cannot record, the queue fails with the driver's.
+    /// [`Invalid`](ErrorKind::Invalid) while the queue captures a graph.
     pub fn record(&self) -> Result<Event> {
+        if self.stream.is_capturing() {
+            return Err(crate::Error::invalid(
+                "captured work has not run, so no event can mark it",
+            ));
+        }
         self.track.record().map(Event)
     }
 
@@ -65,7 +71,7 @@ impl Queue {
     }
 
     /// Orders later work after a point on another timeline, because the user asked.
-    pub(super) fn order_after(&self, point: Point) -> Result<()> {
+    pub(crate) fn order_after(&self, point: Point) -> Result<()> {
         self.slot.check()?;
         if point.timeline().kind() == Some(Kind::Semaphore)
             && let Some(timepoint) = Timepoint::of(point)

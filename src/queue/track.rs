@@ -50,6 +50,8 @@ struct State {
     /// The length at which `closed` is next thinned.
     crowded: usize,
     spare: Vec<Arc<dyn Marker>>,
+    /// The last few that completed while an event still had them, as one that is awaited does.
+    lingering: VecDeque<Arc<Closed>>,
 }
 
 pub fn is_gated(known: &Frontier) -> bool {
@@ -65,11 +67,18 @@ fn is_gate(point: Point) -> bool {
 impl State {
     fn recycle(&mut self, closed: Arc<Closed>) {
         // Another reference is somebody who can still query it, wait on it or be notified by it.
-        if let Some(Closed { mut marker, .. }) = Arc::into_inner(closed)
-            && Arc::get_mut(&mut marker).is_some()
-            && self.spare.len() < 2 * KEPT
-        {
-            self.spare.push(marker);
+        match Arc::try_unwrap(closed) {
+            Ok(Closed { mut marker, .. }) => {
+                if Arc::get_mut(&mut marker).is_some() && self.spare.len() < 2 * KEPT {
+                    self.spare.push(marker);
+                }
+            }
+            Err(closed) => {
+                if self.lingering.len() == KEPT {
+                    self.lingering.pop_front();
+                }
+                self.lingering.push_back(closed);
+            }
         }
     }
 
@@ -101,6 +110,7 @@ impl Track {
             closed: VecDeque::new(),
             crowded: 4 * KEPT,
             spare: Vec::new(),
+            lingering: VecDeque::new(),
         };
         let track =
             Arc::new(Self { timeline, slot, state: Mutex::new(state), known: Mutex::default() });
@@ -126,6 +136,9 @@ impl Track {
     /// Rule 1. A failure fails the queue, since its progress can no longer be seen.
     fn close(&self, state: &mut State, open_next: bool) -> Result<Arc<Closed>> {
         if state.spare.is_empty() {
+            for _ in 0..state.lingering.len() {
+                state.lingering.pop_front().into_iter().for_each(|closed| state.recycle(closed));
+            }
             self.poll_locked(state);
         }
         self.slot.check()?;
@@ -217,7 +230,7 @@ impl Track {
         let mut state = self.state.lock();
         let last = self.close(&mut state, false);
         self.poll_locked(&mut state);
-        (state.stream, state.spare) = (None, Vec::new());
+        (state.stream, state.spare, state.lingering) = Default::default();
         drop(state);
         let (timeline, slot) = (self.timeline, self.slot);
         match last {

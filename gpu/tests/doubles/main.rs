@@ -1,0 +1,9 @@
+//! The CUDA and HIP backends on the driver doubles. `./tasks gpu` builds those and runs this.
+
+mod backend;
+mod contracts;
+mod graphs;
+mod pools;
+mod process;
+mod rig;
+mod typed;

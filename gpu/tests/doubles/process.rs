@@ -1,0 +1,156 @@
+//! What takes a process of its own: exit, fork, and a driver that is missing or too old.
+
+use std::path::Path;
+use std::process::{Command, Output};
+use std::{env, fs};
+
+use fencepool::backend::cuda::Cuda;
+use fencepool::backend::hip::Hip;
+use fencepool::gpu::CudaQueue;
+use fencepool::{Deadline, ErrorKind, Queue};
+
+use crate::rig::{MIB, Rig, Vendor, finish};
+
+unsafe extern "C" {
+    fn fork() -> i32;
+    fn waitpid(child: i32, status: *mut i32, options: i32) -> i32;
+    safe fn _exit(status: i32) -> !;
+    safe fn atexit(handler: extern "C" fn()) -> i32;
+}
+
+const CHILD: &str = "FENCEPOOL_TEST_CHILD";
+
+/// Runs the calling test again in a new process, where this returns `None`.
+fn rerun(prepare: impl FnOnce(&mut Command)) -> Option<Output> {
+    if env::var_os(CHILD).is_some() {
+        return None;
+    }
+    let mut command = Command::new(env::current_exe().unwrap());
+    command.args(["--exact", std::thread::current().name().unwrap(), "--nocapture"]).env(CHILD, "");
+    prepare(&mut command);
+    let output = command.output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    Some(output)
+}
+
+fn printed(output: &Output, text: &str) {
+    let all = String::from_utf8_lossy(&output.stdout);
+    assert!(all.contains(text), "{all}");
+}
+
+fn exit_with_frees_pending(vendor: Vendor) {
+    static LEFT: std::sync::Mutex<Option<Queue>> = std::sync::Mutex::new(None);
+    /// Registered first, so it runs after the driver's own teardown.
+    extern "C" fn late() {
+        let queue = LEFT.lock().unwrap().take().unwrap();
+        println!("late: {}", queue.alloc(64 * MIB).unwrap_err());
+    }
+    if let Some(output) = rerun(|_| ()) {
+        return printed(&output, "late: the process is exiting");
+    }
+    atexit(late);
+    let rig = Rig::new(vendor);
+    let pool = rig.pool(0).build().unwrap();
+    let (queue, gone) = (pool.queue().unwrap(), pool.queue().unwrap());
+    let _stalls = [&queue, &gone].map(|queue| rig.stall(queue.stream()));
+    drop((queue.alloc(MIB).unwrap(), gone.alloc(MIB).unwrap()));
+    // This sets the monitor polling.
+    drop((gone, pool));
+    *LEFT.lock().unwrap() = Some(queue);
+    std::process::exit(0);
+}
+
+#[test]
+fn cuda_exits_cleanly_with_frees_pending() {
+    exit_with_frees_pending(Vendor::Cuda);
+}
+
+#[test]
+fn hip_exits_cleanly_with_frees_pending() {
+    exit_with_frees_pending(Vendor::Hip);
+}
+
+/// The double aborts a child that calls it.
+fn fork_with_frees_pending(vendor: Vendor) {
+    if let Some(output) = rerun(|_| ()) {
+        return printed(&output, "1 passed");
+    }
+    let rig = Rig::new(vendor);
+    let pool = rig.pool(0).build().unwrap();
+    let (a, b) = (pool.queue().unwrap(), pool.queue().unwrap());
+    let typed = CudaQueue::new(&pool).ok();
+    let stall = rig.stall(a.stream());
+    let live = a.alloc(MIB).unwrap();
+    drop(a.alloc(MIB).unwrap());
+    // SAFETY: no other thread is inside the library, and the child ends with `_exit`.
+    let child = unsafe { fork() };
+    if child == 0 {
+        let errors = [
+            b.alloc(64 * MIB).err(),
+            a.synchronize(Deadline::NEVER).err(),
+            pool.queue().err(),
+            rig.pick(Cuda::new(0).err(), Hip::new(0).err()),
+            typed.as_ref().map_or(b.record().err(), |typed| typed.alloc_zeros::<u8>(1).err()),
+        ];
+        eprintln!("{errors:?}");
+        let clear = errors
+            .iter()
+            .all(|error| error.as_ref().is_some_and(|e| e.to_string().contains("fork")));
+        drop((live, a, b, typed, pool));
+        _exit(i32::from(!clear));
+    }
+    let mut status = -1;
+    // SAFETY: `status` has room for the result.
+    unsafe { waitpid(child, &raw mut status, 0) };
+    assert_eq!(status, 0);
+    drop((stall, live));
+    finish(&a);
+}
+
+#[test]
+fn cuda_gives_a_forked_child_a_clear_error() {
+    fork_with_frees_pending(Vendor::Cuda);
+}
+
+#[test]
+fn hip_gives_a_forked_child_a_clear_error() {
+    fork_with_frees_pending(Vendor::Hip);
+}
+
+#[test]
+fn a_library_that_lacks_a_function_is_an_error_that_names_it() {
+    let prepare = |command: &mut Command| {
+        // Each double stands in for a driver of the other vendor, and so has none of its functions.
+        let doubles = env::split_paths(&env::var_os("LD_LIBRARY_PATH").unwrap())
+            .find(|folder| folder.join("libcuda.so").exists())
+            .unwrap();
+        let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("swapped");
+        fs::create_dir_all(&folder).unwrap();
+        fs::copy(doubles.join("libamdhip64.so"), folder.join("libcuda.so")).unwrap();
+        command.env("LD_LIBRARY_PATH", folder);
+        command.env("FENCEPOOL_HIP_LIBRARY", doubles.join("libcuda.so"));
+    };
+    if let Some(output) = rerun(prepare) {
+        printed(&output, "libcuda.so has no cuInit");
+        return printed(&output, "has no hipInit");
+    }
+    for error in [Cuda::new(0).unwrap_err(), Hip::new(0).unwrap_err()] {
+        assert_eq!(error.kind(), ErrorKind::Unavailable);
+        println!("{error}");
+    }
+}
+
+#[test]
+fn a_driver_with_no_device_is_an_error_that_names_the_library() {
+    const NO_DEVICE: i32 = 100;
+    if let Some(output) = rerun(|_| ()) {
+        printed(&output, "libcuda.so has no device to offer: cuInit failed: CUDA_ERROR_NO_DEVICE");
+        return printed(&output, "libamdhip64.so has no device to offer: hipInit failed");
+    }
+    Rig::new(Vendor::Cuda).fail("Init", 0, NO_DEVICE);
+    Rig::new(Vendor::Hip).fail("Init", 0, NO_DEVICE);
+    for error in [Cuda::new(0).unwrap_err(), Hip::new(0).unwrap_err()] {
+        assert_eq!(error.kind(), ErrorKind::Unavailable);
+        println!("{error}");
+    }
+}

@@ -1,0 +1,15 @@
+//! What the CUDA and HIP backends have in common.
+
+pub(crate) mod device;
+pub(crate) mod driver;
+mod hold;
+pub(crate) mod library;
+pub(crate) mod marker;
+pub(crate) mod memory;
+mod monitor;
+pub(crate) mod owned;
+pub(crate) mod process;
+mod stream;
+
+pub(crate) use stream::Executable;
+pub use stream::GpuStream;

@@ -1,0 +1,77 @@
+//! AMD GPUs, through libamdhip64.
+//!
+//! The library is loaded when the first [`Hip`] is made, so a program builds without ROCm and
+//! starts without a GPU. The environment variable `FENCEPOOL_HIP_LIBRARY` names the file, if the
+//! usual names do not find it. **This backend has run on a stand-in for the driver, and not yet on
+//! a GPU.**
+
+mod api;
+mod driver;
+mod runtime;
+
+use std::ffi::c_void;
+use std::sync::Arc;
+
+use self::driver::HipDriver;
+use self::runtime::Runtime;
+use super::gpu::device::Device;
+use super::gpu::driver::Handle;
+use super::gpu::owned::OwnedStream;
+use super::gpu::{GpuStream, library, memory};
+use super::{Backend, Memory, Stream};
+use crate::{Properties, Result};
+
+/// One HIP device. No call changes which device is current on the calling thread.
+///
+/// Device memory comes in slabs, since AMD marks its virtual memory as beta.
+#[derive(Clone, Debug)]
+pub struct Hip {
+    device: Arc<Device>,
+    paged: bool,
+}
+
+impl Hip {
+    /// The device with this number.
+    ///
+    /// # Errors
+    ///
+    /// [`Unavailable`](crate::ErrorKind::Unavailable), naming the library, the function or the
+    /// device that is missing.
+    pub fn new(ordinal: usize) -> Result<Self> {
+        let hip = Runtime::get()?;
+        let device = library::check_ordinal("HIP", ordinal, hip.devices)?;
+        Ok(Self { device: Device::new(Arc::new(HipDriver { hip, device })), paged: false })
+    }
+
+    /// Grows device memory page by page, if the device can and the runtime is HIP 6 or later.
+    #[must_use]
+    pub fn with_pages(self) -> Self {
+        Self { paged: true, ..self }
+    }
+
+    /// Borrows a `hipStream_t`.
+    ///
+    /// # Errors
+    ///
+    /// [`Invalid`](crate::ErrorKind::Invalid) for the per-thread default stream.
+    ///
+    /// # Safety
+    ///
+    /// The stream belongs to this device. It is not destroyed before the result is dropped, nor
+    /// before the pools that it used: HIP looks at a stream when asked about one of its events.
+    pub unsafe fn borrow_stream(&self, stream: *mut c_void) -> Result<Arc<GpuStream>> {
+        // SAFETY: the caller's word.
+        unsafe { OwnedStream::borrow(&self.device, Handle(stream), None) }.map(GpuStream::new)
+    }
+}
+
+// SAFETY: see the implementations of `Memory` and `Stream` that it returns.
+unsafe impl Backend for Hip {
+    fn memory(&self, wanted: Properties) -> Result<Arc<dyn Memory>> {
+        memory::choose(&self.device, wanted, self.paged)
+    }
+
+    fn stream(&self) -> Result<Arc<dyn Stream>> {
+        Ok(GpuStream::new(OwnedStream::create(&self.device)?))
+    }
+}
