@@ -1,4 +1,19 @@
 //! The models, one module for each subject.
+//!
+//! To add one:
+//!
+//! 1. Write a `fn()` that sets up on one thread, races with `both` or `all_three`, and asserts.
+//!    Let each owner of memory write a `Cell`, so that a missing happens-before edge fails.
+//! 2. List it in its module's `MODELS` with `model!`, and a new module in `subjects!` below.
+//!    Name the outcomes that it exists to reach, with `reach` and `.reaches(..)`.
+//! 3. Leave two threads unbounded. Only a larger model gets `.preemptions(3)`.
+//! 4. Run `model/run NAME`. Aim for under 20,000 executions: each access to a word that the other
+//!    thread writes multiplies them, and so does a spurious wake (`.spurious_wakes(0)`).
+//! 5. Wait with `Deadline::NEVER`: a lost wake-up is then a deadlock, which loom reports.
+//! 6. Put the bug that it guards against in `model/seeded.txt`.
+//!
+//! Four threads can run, the library's own helpers among them. What is not public is in
+//! `fencepool::internals`.
 
 use crate::harness::Model;
 
