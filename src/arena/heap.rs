@@ -15,10 +15,11 @@ use crate::{Request, Reservation, Result, Resume, Stats, Timeline};
 /// One for each timeline and each pair.
 const LISTS: usize = BUILT_IN_LISTS + TIMELINES * (TIMELINES + 1) / 2;
 
-/// Each reservation, a free range on either side of each, and the edge. Two more make sure that
-/// when these run out, there are free neighbours to merge away from the range being reserved.
+/// Each reservation, a free range on either side of each, and the edge. Four more make sure that
+/// when these run out, there are free neighbours to merge away from the range being reserved and
+/// from the largest idle one.
 const fn nodes_for(reservations: usize) -> usize {
-    reservations.saturating_mul(2).saturating_add(SENTINELS + 4)
+    reservations.saturating_mul(2).saturating_add(SENTINELS + 6)
 }
 
 /// The bytes of metadata that a [`Heap`] of this many reservations needs, at any address.

@@ -2,6 +2,7 @@
 
 use super::node::{FIRST_PENDING, HOT, IDLE, LIVE};
 use super::runs::Spot;
+use super::tree::Seek;
 use super::{Ranges, Store, Work};
 use crate::timeline::{Frontier, Progress};
 
@@ -88,8 +89,8 @@ impl<S: Store> Ranges<S> {
     }
 
     /// Frees one node by merging two free neighbours, when the store has no more. The merge is
-    /// stricter than either, so it never crosses an end of `keep`, which has to stay usable.
-    /// `None` if the work ran out first.
+    /// stricter than either, so it never crosses an end of `keep`, which has to stay usable, and
+    /// it spares the largest idle range, which everybody may need. `None` if the work ran out first.
     pub(super) fn economise(
         &mut self,
         keep: core::ops::Range<u64>,
@@ -97,6 +98,8 @@ impl<S: Store> Ranges<S> {
         work: &mut Work,
     ) -> Option<bool> {
         let mut index = self.resume(self.thrift);
+        let largest = self.walk(IDLE, Seek::largest([0; 2])).next();
+        let may_merge = |this: &Self, at| this.node(at).list >= IDLE && Some(at) != largest;
         // Steps that earlier calls took say nothing of the ring as it is now. A capped call counts
         // them only to end a search that quarantine may have made hopeless.
         if !work.is_capped() || self.quarantined() == 0 {
@@ -107,7 +110,7 @@ impl<S: Store> Ranges<S> {
                 return None;
             }
             let next = self.node(index).next;
-            let free = self.node(index).list >= IDLE && self.node(next).list >= IDLE;
+            let free = may_merge(self, index) && may_merge(self, next);
             if free && keep.contains(&self.node(index).start) == keep.contains(&self.end(index)) {
                 let fused = self.fuse(index, next, progress);
                 self.thrift = self.cursor(fused, 0);
