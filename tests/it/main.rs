@@ -1,4 +1,10 @@
 //! The integration tests, in one binary with a module for each subject.
 
+mod allocations;
 mod arena;
 mod conformance;
+mod faults;
+mod fitting;
+mod reuse;
+mod simulated;
+mod waking;
