@@ -11,7 +11,7 @@ use std::sync::{Arc, Weak};
 use super::track::{Closed, is_gated};
 use super::{Queue, Track};
 use crate::backend::{Backend, Marker};
-use crate::timeline::semaphore::{Promise, Prospect, Shared, Waiter};
+use crate::timeline::semaphore::{Promise, Prospect, Role, Shared, Waiter};
 use crate::timeline::{Driver, Frontier, Point, Table};
 use crate::{Compatibility, Device, Error, Result, Semaphore, Timepoint};
 
@@ -104,7 +104,8 @@ impl Queue {
     /// The error of the semaphore or the queue if it has failed, or the driver's.
     /// [`Invalid`](crate::ErrorKind::Invalid) without [`DEVICE_WAIT`](Compatibility::DEVICE_WAIT),
     /// or if the semaphore is for other queues. [`Unsupported`](crate::ErrorKind::Unsupported) if
-    /// no queue has submitted the signal and the stream cannot wait for the host.
+    /// the stream cannot wait for the host, and the signal has not been submitted by a queue or
+    /// depends on one that has not.
     pub fn wait_for(&self, timepoint: &Timepoint) -> Result<()> {
         self.may(timepoint, Compatibility::DEVICE_WAIT)?;
         self.order_after_value(timepoint)
@@ -158,7 +159,7 @@ impl Queue {
                 Some(closed) => self.wait_for_signal(timepoint, &closed),
                 None => self.hold_until(timepoint),
             },
-            Prospect::Unknown => self.hold_until(timepoint),
+            Prospect::Submitted(_) | Prospect::Unknown => self.hold_until(timepoint),
         }
     }
 
@@ -172,7 +173,7 @@ impl Queue {
         self.track.wait(&timepoint.into(), |_| Ok(()))?;
         // The marker knows nothing of a failure that the host gives the semaphore.
         let (track, behind) = (Arc::downgrade(&self.track), self.now());
-        let waiter = Waiter::new(move |outcome| {
+        let waiter = Waiter::new(Role::Queue, move |outcome| {
             if outcome.is_err() {
                 track.upgrade().into_iter().for_each(|track| track.poll());
                 publish(behind, &outcome);
@@ -186,7 +187,7 @@ impl Queue {
         let mut lift = None;
         self.track.wait(&timepoint.into(), |stream| stream.hold().map(|it| lift = Some(it)))?;
         let (track, reached) = (Arc::downgrade(&self.track), timepoint.clone());
-        let waiter = Waiter::new(move |outcome| {
+        let waiter = Waiter::new(Role::Queue, move |outcome| {
             if let Some(track) = track.upgrade().filter(|_| outcome.is_ok()) {
                 _ = inherit(&track, &reached);
             }
@@ -202,7 +203,7 @@ impl Queue {
         let Timepoint { shared, value } = timepoint;
         shared.register(*value, waiter.with_heir(Box::new(heir.clone())));
         // It may have been submitted before the heir was there to hear of it.
-        if let Ok(Prospect::Promised(promise)) = shared.prospect(*value) {
+        if let Ok(Some(promise)) = shared.prospect(*value).map(Prospect::signal) {
             heir(promise);
         }
         Ok(())
@@ -238,8 +239,7 @@ impl Timepoint {
         self.shared.compatibility.require(Compatibility::DEVICE_WAIT)?;
         let signal = match self.shared.prospect(self.value)? {
             Prospect::Reached => return Ok(None),
-            Prospect::Promised(promise) => as_closed(promise),
-            Prospect::Unknown => None,
+            prospect => prospect.signal().and_then(as_closed),
         };
         let early =
             Error::invalid("no queue has submitted the timepoint's signal, so it has no event");

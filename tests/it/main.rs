@@ -6,5 +6,6 @@ mod conformance;
 mod faults;
 mod fitting;
 mod reuse;
+mod semaphore;
 mod simulated;
 mod waking;

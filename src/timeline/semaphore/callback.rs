@@ -1,10 +1,8 @@
 //! Waits that end in a call.
 
-use std::sync::Arc;
-
 use super::shared::{Key, TIMED_OUT};
 use super::timer::Alarm;
-use super::{Compatibility, Timepoint, Waiter};
+use super::{Compatibility, Role, Timepoint, Waiter};
 use crate::Result;
 use crate::sync::{Deadline, Os};
 
@@ -19,11 +17,12 @@ impl Timepoint {
     /// Calls `callback` once, with what [`wait`](Self::wait) would return.
     ///
     /// It runs on the thread that ends the wait: this one if the wait is over already, the
-    /// signaller's, or the one on which the backend reports a queue's progress. So it should be
-    /// short. It may call the library, and if it panics, nobody else is affected.
+    /// signaller's, or one that reports a queue's progress, a descriptor or a deadline. It may call
+    /// the library, and if it panics, nobody else is affected. It holds that thread up, so it must
+    /// not block on something that only that thread can bring about.
     ///
-    /// Deadlines are kept by one thread, `fencepool-timer`, which runs only while some callback has
-    /// one.
+    /// Deadlines are kept by one thread, `fencepool-timer`, which runs only while some callback or
+    /// future has one.
     ///
     /// # Errors
     ///
@@ -35,28 +34,20 @@ impl Timepoint {
         callback: impl FnOnce(Result<()>) + Send + 'static,
     ) -> Result<Callback> {
         self.shared.compatibility.require(Compatibility::HOST_WAIT)?;
-        let over = !matches!(self.is_reached(), Ok(false));
+        let is_over = !matches!(self.is_reached(), Ok(false));
         let passed = deadline.has_passed::<Os>();
-        let timed = deadline != Deadline::NEVER && !over && !passed;
+        let timed = deadline != Deadline::NEVER && !is_over && !passed;
         let alarm = timed.then(|| Alarm::new(deadline)).transpose()?;
         let id = alarm.as_ref().map(Alarm::id);
-        let waiter = Waiter::new(move |outcome| {
+        let waiter = Waiter::new(Role::Callback, move |outcome| {
             drop(alarm);
             callback(outcome);
         });
-        let key = self.shared.register(self.value, waiter.of_user());
-        if let Some(key) = key {
-            let shared = Arc::downgrade(&self.shared);
-            let time_out = move || {
-                if let Some(waiter) = shared.upgrade().and_then(|shared| shared.withdraw(key)) {
-                    waiter.end(Err(TIMED_OUT));
-                }
-            };
-            match id {
-                Some(id) => Alarm::set(id, Box::new(time_out)),
-                None if passed => time_out(),
-                None => {}
-            }
+        let key = self.shared.register(self.value, waiter);
+        match (key, id) {
+            (Some(key), Some(id)) => Alarm::set(id, &self.shared, key),
+            (Some(key), None) if passed => _ = self.shared.cut_short(key, TIMED_OUT),
+            _ => {}
         }
         Ok(Callback { timepoint: self.clone(), key })
     }

@@ -18,7 +18,13 @@ thread_local! {
     static DEFERRED: RefCell<VecDeque<(Done, Result<()>)>> = const { RefCell::new(VecDeque::new()) };
 }
 
-/// The caller holds no lock.
+/// Runs a waiter now. The caller holds no lock.
+pub fn call(done: Done, outcome: Result<()>) {
+    // The panic hook has reported it, and it is not the signaller's to handle.
+    drop(catch_unwind(AssertUnwindSafe(|| done(outcome))));
+}
+
+/// Runs a waiter that may signal, now or when the stack has unwound. The caller holds no lock.
 pub fn run(done: Done, outcome: Result<()>) {
     let (depth, mut next) = (DEPTH.get(), Some((done, outcome)));
     // A thread that is exiting has lost its list, and runs the waiter here.
@@ -27,8 +33,7 @@ pub fn run(done: Done, outcome: Result<()>) {
     }
     DEPTH.set(depth + 1);
     while let Some((done, outcome)) = next.take() {
-        // The panic hook has reported it, and it is not the signaller's to handle.
-        drop(catch_unwind(AssertUnwindSafe(|| done(outcome))));
+        call(done, outcome);
         if depth + 1 == DEEPEST {
             next = DEFERRED.try_with(|list| list.borrow_mut().pop_front()).ok().flatten();
         }

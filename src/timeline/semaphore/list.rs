@@ -4,7 +4,7 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use super::shared::TIMED_OUT;
-use super::{Compatibility, Timepoint, Waiter};
+use super::{Compatibility, Role, Timepoint, Waiter};
 use crate::sync::{Deadline, Notification, Os};
 use crate::{Error, Result};
 
@@ -100,7 +100,8 @@ impl Timepoints {
             // The second hears of a failure that comes after the entry has been reached.
             for value in [entry.value, u64::MAX] {
                 let changed = changed.clone();
-                let key = entry.shared.register(value, Waiter::new(move |_| changed.signal()));
+                let waiter = Waiter::new(Role::Wake, move |_| changed.signal());
+                let key = entry.shared.register(value, waiter);
                 keys.extend(key.map(|key| (entry, key)));
             }
         }

@@ -3,7 +3,11 @@
 mod callback;
 mod compatibility;
 mod dispatch;
+#[cfg(target_os = "linux")]
+mod export;
 mod history;
+#[cfg(target_os = "linux")]
+mod import;
 mod list;
 mod scale;
 mod shared;
@@ -19,7 +23,7 @@ use std::sync::Arc;
 pub use callback::Callback;
 pub use compatibility::Compatibility;
 pub use list::Timepoints;
-pub use shared::{Shared, Waiter};
+pub use shared::{Role, Shared, Waiter};
 pub use signals::{Promise, Prospect};
 pub use timepoint::Timepoint;
 pub use wait::Wait;

@@ -42,25 +42,35 @@ pub type Heir = Box<dyn FnOnce(Arc<dyn Promise>) + Send>;
 pub struct Waiter {
     done: Done,
     pub(super) heir: Option<Heir>,
-    /// The user's callbacks run last, since one may wait for what another waiter sets going.
-    users: bool,
+    role: Role,
+}
+
+/// What a waiter does when it ends. Those that are due together end in this order.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Role {
+    /// Wakes a thread, a task or a descriptor's reader. It is never put off, so a callback that
+    /// signals finds it ended.
+    Wake,
+    /// Lets a queue go on, which may bring more signals.
+    Queue,
+    /// The user's code, which may wait for what another waiter sets going.
+    Callback,
 }
 
 impl Waiter {
-    pub fn new(done: impl FnOnce(Result<()>) + Send + 'static) -> Self {
-        Self { done: Box::new(done), heir: None, users: false }
+    pub fn new(role: Role, done: impl FnOnce(Result<()>) + Send + 'static) -> Self {
+        Self { done: Box::new(done), heir: None, role }
     }
 
     pub fn with_heir(self, heir: Heir) -> Self {
         Self { heir: Some(heir), ..self }
     }
 
-    pub(super) fn of_user(self) -> Self {
-        Self { users: true, ..self }
-    }
-
     pub(super) fn end(self, outcome: Result<()>) {
-        dispatch::run(self.done, outcome);
+        match self.role {
+            Role::Wake => dispatch::call(self.done, outcome),
+            Role::Queue | Role::Callback => dispatch::run(self.done, outcome),
+        }
     }
 }
 
@@ -90,6 +100,8 @@ pub(super) struct State {
     pub submitted: VecDeque<Submitted>,
     /// Every value up to this is reached with no further call from the user.
     pub secured: u64,
+    /// The highest signal that came in below another which is not known to be ordered after it.
+    pub jumped: u64,
     pub history: History,
     /// The highest epoch that has been given out as a point.
     named: u64,
@@ -199,6 +211,11 @@ impl Shared {
         waiter
     }
 
+    /// Ends a wait with `error`. Returns `false` if something else has ended it.
+    pub(super) fn cut_short(self: &Arc<Self>, key: Key, error: Error) -> bool {
+        self.withdraw(key).map(|waiter| waiter.end(Err(error))).is_some()
+    }
+
     /// The point at which the semaphore reaches `value`.
     pub(super) fn name(self: &Arc<Self>, value: u64) -> Point {
         let (epoch, mut state) = (self.scale.needed(value), self.state.lock());
@@ -274,7 +291,7 @@ impl Shared {
             }
         }
         self.changed.signal();
-        due.sort_by_key(|(waiter, _)| waiter.users);
+        due.sort_by_key(|(waiter, _)| waiter.role);
         due.into_iter().for_each(|(waiter, outcome)| waiter.end(outcome));
     }
 

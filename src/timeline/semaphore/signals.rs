@@ -2,7 +2,8 @@
 //!
 //! They take effect in the order of their values, whatever order they report in. One may be
 //! submitted below another only while that other is gated, since only then can it be ordered first:
-//! "wait for 1, then signal 2" is often enqueued before anybody signals 1.
+//! "wait for 1, then signal 2" is often enqueued before anybody signals 1. Whether it really is
+//! ordered first cannot always be seen, so the higher signal's work then does not stand for its value.
 
 use std::any::Any;
 use std::sync::Arc;
@@ -39,10 +40,22 @@ pub struct Submitted {
 /// What stands between a semaphore and a value.
 pub enum Prospect {
     Reached,
-    /// The signal that will reach it. To wait for this one cannot deadlock where a wait for the
-    /// value would not.
+    /// The signal that will reach it, whose work is ordered after all lower ones. To wait for that
+    /// work cannot deadlock where a wait for the value would not.
     Promised(Arc<dyn Promise>),
+    /// The value's own signal, though a lower one may outlast it.
+    Submitted(Arc<dyn Promise>),
     Unknown,
+}
+
+impl Prospect {
+    /// The submitted signal that is going to end a wait for the value.
+    pub fn signal(self) -> Option<Arc<dyn Promise>> {
+        match self {
+            Self::Promised(promise) | Self::Submitted(promise) => Some(promise),
+            Self::Reached | Self::Unknown => None,
+        }
+    }
 }
 
 impl Shared {
@@ -101,6 +114,11 @@ impl Shared {
             if !follows(earlier) {
                 return Ok(None);
             }
+            if let Some(next) = state.submitted.get(at)
+                && !self.is_awaited_by(&next.promise.frontier(), value)
+            {
+                state.jumped = state.jumped.max(value);
+            }
             state.submitted.insert(at, Submitted { value, promise: promise.clone(), kept: false });
             self.expecting.store(true, Relaxed);
             // A lower signal may yet come in ahead of one that is gated.
@@ -149,12 +167,25 @@ impl Shared {
 
     /// Moves `secured` up to the first signal that is gated, and returns whether it moved.
     pub(super) fn secure(&self, state: &mut State) -> bool {
-        let from = first_from(state, state.secured.saturating_add(1));
-        let free = state.submitted.range(from..).take_while(|it| !it.promise.is_gated());
+        if self.is_jumped(state) {
+            return false;
+        }
+        let free =
+            state.submitted.range(first_unsecured(state)..).take_while(|it| !it.promise.is_gated());
         let Some(value) = free.last().map(|last| last.value) else { return false };
         state.secured = value;
         self.slot.waitable.store(self.scale.completed(value), Relaxed);
         true
+    }
+
+    fn is_jumped(&self, state: &State) -> bool {
+        self.value.load(Relaxed) < state.jumped
+    }
+
+    /// Whether no value below the submitted signal at `at` is left for another to take.
+    fn is_gapless(&self, state: &State, at: usize) -> bool {
+        let start = state.secured.max(self.value.load(Relaxed));
+        state.submitted[at].value - start == (at + 1 - first_unsecured(state)) as u64
     }
 
     /// # Errors
@@ -165,11 +196,17 @@ impl Shared {
         if let Some(outcome) = self.outcome_in(&state, value) {
             return outcome.map(|()| Prospect::Reached);
         }
-        Ok(match state.submitted.get(first_from(&state, value)) {
-            Some(signal) if signal.value == value || signal.value <= state.secured => {
-                Prospect::Promised(signal.promise.clone())
-            }
-            _ => Prospect::Unknown,
+        let at = first_from(&state, value);
+        let Some(signal) = state.submitted.get(at) else { return Ok(Prospect::Unknown) };
+        let promise = signal.promise.clone();
+        Ok(if signal.value <= state.secured {
+            Prospect::Promised(promise)
+        } else if signal.value != value {
+            Prospect::Unknown
+        } else if self.is_gapless(&state, at) && !self.is_jumped(&state) {
+            Prospect::Promised(promise)
+        } else {
+            Prospect::Submitted(promise)
         })
     }
 
@@ -190,6 +227,10 @@ impl Shared {
 #[inline]
 fn first_from(state: &State, value: u64) -> usize {
     state.submitted.partition_point(|signal| signal.value < value)
+}
+
+fn first_unsecured(state: &State) -> usize {
+    state.submitted.partition_point(|signal| signal.value <= state.secured)
 }
 
 #[inline]

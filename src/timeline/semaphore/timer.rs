@@ -1,18 +1,19 @@
-//! The thread that keeps callbacks' deadlines. It runs only while there is one to keep.
+//! The thread that keeps the deadlines of callbacks and futures. It runs only while there is one.
 
 use std::collections::BTreeMap;
+use std::sync::{Arc, Weak};
 
+use super::shared::{Key, Shared, TIMED_OUT};
 use crate::sync::shim::{Mutex, global, thread};
 use crate::sync::{Deadline, Notification, Os};
 use crate::{Error, ErrorKind, Result};
 
 pub type Id = (Deadline, u64);
-type Ring = Box<dyn FnOnce() + Send>;
 
 #[derive(Default)]
 struct Alarms {
-    /// `None` until the alarm is set.
-    all: BTreeMap<Id, Option<Ring>>,
+    /// The waiter that each alarm times out, once it is set.
+    all: BTreeMap<Id, Option<(Weak<Shared>, Key)>>,
     made: u64,
     running: bool,
 }
@@ -21,6 +22,7 @@ global!(TIMER: (Mutex<Alarms>, Notification<Os>) = Default::default());
 
 /// A claim on the timer, which dropping gives up. Making it is the step that can fail, so it comes
 /// before the waiter that it is set for exists.
+#[derive(Debug)]
 pub struct Alarm(Id);
 
 impl Alarm {
@@ -45,11 +47,11 @@ impl Alarm {
         self.0
     }
 
-    /// Has `ring` called at the deadline, unless the alarm is dropped first.
-    pub fn set(id: Id, ring: Ring) {
+    /// Has a waiter timed out at the deadline, unless the alarm is dropped first.
+    pub fn set(id: Id, shared: &Arc<Shared>, key: Key) {
         let mut alarms = TIMER.0.lock();
         let Some(place) = alarms.all.get_mut(&id) else { return };
-        *place = Some(ring);
+        *place = Some((Arc::downgrade(shared), key));
         let is_next = alarms.next() == Some(id);
         drop(alarms);
         if is_next {
@@ -71,7 +73,7 @@ impl Drop for Alarm {
 
 impl Alarms {
     fn next(&self) -> Option<Id> {
-        self.all.iter().find(|(_, ring)| ring.is_some()).map(|(&id, _)| id)
+        self.all.iter().find(|(_, waiter)| waiter.is_some()).map(|(&id, _)| id)
     }
 }
 
@@ -85,10 +87,10 @@ fn serve() {
         }
         let next = alarms.next();
         let due = next.filter(|(deadline, _)| deadline.has_passed::<Os>());
-        let ring = due.and_then(|id| alarms.all.remove(&id)).flatten();
+        let waiter = due.and_then(|id| alarms.all.remove(&id)).flatten();
         drop(alarms);
-        match ring {
-            Some(ring) => ring(),
+        match waiter {
+            Some((shared, key)) => _ = shared.upgrade().map(|it| it.cut_short(key, TIMED_OUT)),
             None => _ = TIMER.1.wait_for_token(token, next.map_or(Deadline::NEVER, |id| id.0)),
         }
     }

@@ -5,19 +5,25 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
 use super::shared::{Key, TIMED_OUT};
-use super::{Compatibility, Timepoint, Waiter};
+use super::timer::Alarm;
+use super::{Compatibility, Role, Timepoint, Waiter};
 use crate::sync::shim::Mutex;
 use crate::sync::{Deadline, Notification, Os};
 use crate::{Error, ErrorKind, Result};
 
 /// A wait for a [`Timepoint`]. Await it, on any executor, or [`block`](Self::block) on it. Dropping
 /// it ends the wait and leaves nothing behind.
+///
+/// It ends with [`Cancelled`](ErrorKind::Cancelled), or as [`Timepoint::wait`] does.
 #[derive(Debug)]
 #[must_use = "a wait does nothing for its owner until it is awaited or blocked on"]
 pub struct Wait {
     timepoint: Timepoint,
     key: Option<Key>,
     ending: Arc<Ending>,
+    deadline: Deadline,
+    /// Only a future needs one: a thread that blocks keeps the deadline itself.
+    alarm: Option<Alarm>,
 }
 
 #[derive(Debug, Default)]
@@ -38,52 +44,78 @@ impl Ending {
 }
 
 impl Timepoint {
-    /// Starts a wait that can be awaited, blocked on and cancelled. It ends with any of the errors
-    /// of [`wait`](Self::wait).
-    pub fn begin_wait(&self) -> Wait {
+    /// Starts a wait that can be awaited, blocked on and cancelled. Awaiting the timepoint itself is
+    /// the same with no deadline.
+    ///
+    /// A future's deadline is kept by the thread that [`on_reached`](Self::on_reached) describes.
+    pub fn begin_wait(&self, deadline: Deadline) -> Wait {
         let ending = Arc::<Ending>::default();
         let key = match self.shared.compatibility.require(Compatibility::HOST_WAIT) {
             Ok(()) => {
                 let ending = ending.clone();
                 self.shared.poll();
-                self.shared.register(self.value, Waiter::new(move |outcome| ending.set(outcome)))
+                let waiter = Waiter::new(Role::Wake, move |outcome| ending.set(outcome));
+                self.shared.register(self.value, waiter)
             }
             Err(error) => {
                 ending.set(Err(error));
                 None
             }
         };
-        Wait { timepoint: self.clone(), key, ending }
+        Wait { timepoint: self.clone(), key, ending, deadline, alarm: None }
     }
 }
 
 impl Wait {
-    /// Blocks until the wait ends. After a time-out it is still under way.
+    /// Blocks until the wait ends.
     ///
     /// # Errors
     ///
     /// [`Cancelled`](ErrorKind::Cancelled), or those of [`Timepoint::wait`].
-    pub fn block(&self, deadline: Deadline) -> Result<()> {
-        let outcome = || self.ending.state.lock().0.clone();
-        self.ending.ended.wait_until(deadline, outcome).unwrap_or(Err(TIMED_OUT))
+    pub fn block(&self) -> Result<()> {
+        let (outcome, mut deadline) = (|| self.ending.state.lock().0.clone(), self.deadline);
+        loop {
+            if let Some(outcome) = self.ending.ended.wait_until(deadline, outcome) {
+                return outcome;
+            }
+            // If this comes too late, whoever took the waiter is about to say how the wait ended.
+            self.cut_short(TIMED_OUT);
+            deadline = Deadline::NEVER;
+        }
     }
 
     /// Ends the wait with [`Cancelled`](ErrorKind::Cancelled), for every thread that blocks on it.
     /// Returns `false` if something else ended it first.
     pub fn cancel(&self) -> bool {
-        let cancelled = Error::fixed(ErrorKind::Cancelled, "the wait was cancelled");
-        self.withdraw().map(|waiter| waiter.end(Err(cancelled))).is_some()
+        self.cut_short(Error::fixed(ErrorKind::Cancelled, "the wait was cancelled"))
     }
 
-    fn withdraw(&self) -> Option<Waiter> {
-        self.timepoint.shared.withdraw(self.key?)
+    fn cut_short(&self, error: Error) -> bool {
+        self.key.is_some_and(|key| self.timepoint.shared.cut_short(key, error))
+    }
+
+    /// Sees to it that the wait ends by its deadline with no thread blocked on it.
+    fn keep_deadline(&mut self) -> Result<()> {
+        if self.deadline.has_passed::<Os>() {
+            return Err(TIMED_OUT);
+        }
+        if let (Some(key), None) = (self.key, &self.alarm)
+            && self.deadline != Deadline::NEVER
+        {
+            let alarm = self.alarm.insert(Alarm::new(self.deadline)?);
+            Alarm::set(alarm.id(), &self.timepoint.shared, key);
+        }
+        Ok(())
     }
 }
 
 impl Future for Wait {
     type Output = Result<()>;
 
-    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<()>> {
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<()>> {
+        if let Err(error) = self.keep_deadline() {
+            self.cut_short(error);
+        }
         // Cloning and dropping a waker is the executor's code, so both happen outside the lock.
         let mut waker = Some(context.waker().clone());
         let mut state = self.ending.state.lock();
@@ -99,12 +131,12 @@ impl IntoFuture for Timepoint {
     type IntoFuture = Wait;
 
     fn into_future(self) -> Wait {
-        self.begin_wait()
+        self.begin_wait(Deadline::NEVER)
     }
 }
 
 impl Drop for Wait {
     fn drop(&mut self) {
-        self.withdraw();
+        drop(self.key.and_then(|key| self.timepoint.shared.withdraw(key)));
     }
 }
