@@ -29,7 +29,7 @@ pub use timepoint::Timepoint;
 pub use wait::Wait;
 
 use super::{Frontier, Kind, Point, Progress, Table};
-use crate::{Deadline, Error, Result};
+use crate::{Error, Result};
 
 /// A 64-bit value that only grows, which the host and queues signal and wait for.
 ///
@@ -46,7 +46,7 @@ use crate::{Deadline, Error, Result};
 /// queue.signal(&semaphore.at(2))?;
 ///
 /// semaphore.signal(1)?;
-/// semaphore.wait(2, Deadline::NEVER)?;
+/// semaphore.at(2).wait(Deadline::NEVER)?;
 /// # Ok::<(), fencepool::Error>(())
 /// ```
 pub struct Semaphore(Arc<Shared>);
@@ -84,7 +84,8 @@ impl Semaphore {
         self.0.compatibility
     }
 
-    /// The moment at which it reaches `value`.
+    /// The moment at which it reaches `value`: what to wait for.
+    #[inline]
     pub fn at(&self, value: u64) -> Timepoint {
         Timepoint { shared: self.0.clone(), value }
     }
@@ -141,18 +142,6 @@ impl Semaphore {
     /// that waits for a value not yet reached is quarantined.
     pub fn fail(&self, error: Error) {
         self.0.fail(error);
-    }
-
-    /// Blocks until the value is at least `value`. It does not allocate. For a wait that another
-    /// thread can cancel, see [`Timepoint::begin_wait`].
-    ///
-    /// # Errors
-    ///
-    /// [`TimedOut`](crate::ErrorKind::TimedOut), the semaphore's error if it has failed, or
-    /// [`Invalid`](crate::ErrorKind::Invalid) without [`HOST_WAIT`](Compatibility::HOST_WAIT).
-    #[inline]
-    pub fn wait(&self, value: u64, deadline: Deadline) -> Result<()> {
-        self.0.wait(value, deadline)
     }
 }
 

@@ -53,11 +53,14 @@ impl Timepoint {
         self.is_reached().ok()?.then(|| self.shared.inheritance(self.value))
     }
 
-    /// Blocks until the semaphore reaches the value.
+    /// Blocks until the semaphore reaches the value. It does not allocate. For a wait that another
+    /// thread can cancel, see [`begin_wait`](Self::begin_wait).
     ///
     /// # Errors
     ///
-    /// As for [`Semaphore::wait`](crate::Semaphore::wait).
+    /// [`TimedOut`](crate::ErrorKind::TimedOut), the semaphore's error if it has failed, or
+    /// [`Invalid`](crate::ErrorKind::Invalid) without [`HOST_WAIT`](crate::Compatibility::HOST_WAIT).
+    #[inline]
     pub fn wait(&self, deadline: Deadline) -> Result<()> {
         self.shared.wait(self.value, deadline)
     }
