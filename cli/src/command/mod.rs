@@ -13,6 +13,7 @@ use clap::ArgMatches;
 use files::{Output, Source};
 use progress::Progress;
 
+use crate::error::quoted;
 use crate::replay::Replay;
 use crate::report::{self, Heading, History};
 use crate::trace::Trace;
@@ -48,6 +49,19 @@ fn open_trace(args: &ArgMatches, source: &Source, progress: &Progress) -> Result
         .map_err(|error| error.about(source.name()))
 }
 
+/// Says what is legal in the trace, and is probably a slip that changes the figures.
+fn warn(trace: &Trace<'_>, source: &Source) {
+    if let Some(streams) = trace.names().look_alike_streams() {
+        let [first, second] = streams.map(|stream| quoted(trace.names().stream(stream).as_bytes()));
+        let file = source.name();
+        // A warning that cannot be printed does not cost the result.
+        let _ = writeln!(
+            io::stderr(),
+            "fencepool: {file}: warning: {first} and {second} are replayed as two streams"
+        );
+    }
+}
+
 fn replay(args: &ArgMatches) -> Result<String> {
     let path = |name| args.get_one::<PathBuf>(name).map(PathBuf::as_path);
     let backend = args.get_one::<String>("backend").map_or("host", String::as_str);
@@ -77,6 +91,7 @@ fn replay(args: &ArgMatches) -> Result<String> {
         }
     });
     drop(progress);
+    warn(&trace, &source);
 
     let run = print::Run {
         figures: replay.figures(),
@@ -105,6 +120,8 @@ fn fit(args: &ArgMatches) -> Result<String> {
         fit::fit(&rows, || progress.tick())
     };
     let fit = trace.rows().and_then(search).map_err(|error| error.about(source.name()))?;
+    drop(progress);
+    warn(&trace, &source);
     Ok(if args.get_flag("json") {
         print::fit_json(&fit, &trace)
     } else {

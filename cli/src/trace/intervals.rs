@@ -4,9 +4,13 @@ use super::number;
 use super::recording::{self, Event, Recording};
 use super::row::Notes;
 use super::table::{Columns, Table};
+use crate::error::quoted;
 use crate::{Error, Result};
 
 pub(super) const COLUMNS: Columns = ["id", "lower", "upper", "size"];
+
+/// What spreadsheets call a row of sums, which would otherwise pass for one huge buffer.
+const TOTALS: [&str; 4] = ["total", "totals", "grand total", "sum"];
 
 #[derive(Default)]
 struct Intervals {
@@ -14,6 +18,8 @@ struct Intervals {
     ids: Vec<Box<[u8]>>,
     /// The highest end of a buffer, where the file is a solution with offsets.
     height: Option<u64>,
+    /// The sum of the sizes so far.
+    sum: u64,
 }
 
 pub(super) fn read(mut table: Table<'_>, notes: &mut Notes) -> Result<Recording> {
@@ -41,6 +47,16 @@ impl Intervals {
         if id.is_empty() {
             return Err(Error::input("the id is missing"));
         }
+        let label = id.strip_suffix(b":").unwrap_or(id);
+        if size == self.sum
+            && TOTALS.iter().any(|total| label.eq_ignore_ascii_case(total.as_bytes()))
+        {
+            return Err(Error::input(format!(
+                "{} is the sum of the rows above: remove it, or rename it if it is a buffer",
+                quoted(id)
+            )));
+        }
+        self.sum = self.sum.saturating_add(size);
         if upper < lower {
             return Err(Error::input(format!(
                 "the buffer ends at {upper}, before it begins at {lower}"

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::hash::BuildHasher;
 
-use hashbrown::{DefaultHashBuilder, HashSet, HashTable};
+use hashbrown::{DefaultHashBuilder, HashMap, HashSet, HashTable};
 
 use super::limits;
 use crate::error::quoted;
@@ -33,6 +33,16 @@ impl Names {
     /// How many streams the rows so far have named.
     pub fn streams(&self) -> u32 {
         self.streams.names.len() as u32
+    }
+
+    /// Two streams whose names are probably one, typed in two ways: they differ only in letter
+    /// case, or in the marks at their end.
+    pub fn look_alike_streams(&self) -> Option<[u32; 2]> {
+        let mut seen = HashMap::new();
+        (0..self.streams()).find_map(|stream| {
+            let plain = self.stream(stream).trim_end_matches(['.', ',', ';', ':']).to_lowercase();
+            seen.insert(plain, stream).map(|first| [first, stream])
+        })
     }
 
     pub(super) fn allocate(&mut self, id: &[u8]) -> Result<u32> {

@@ -47,7 +47,8 @@ fn formatted(text: &str, separator: u8) -> Result<i128, &'static str> {
         None => (1, text.strip_prefix('+').unwrap_or(text)),
     };
     if text.contains(['e', 'E']) && text.replace(',', ".").parse::<f64>().is_ok() {
-        return Err("is in scientific notation, which may have lost digits: write it in full");
+        let fault = "is in scientific notation, which may have lost digits: write it in full";
+        return exact_scientific(text).map(|value| sign * value).ok_or(fault);
     }
     if let Some((whole, last)) = text.rsplit_once(['.', ',']) {
         // Where commas separate fields, they are not the decimal mark.
@@ -73,6 +74,15 @@ fn formatted(text: &str, separator: u8) -> Result<i128, &'static str> {
     groups.concat().parse::<i128>().map(|value| sign * value).map_err(|_| "is too large")
 }
 
+/// A whole number such as `9.95328E+05`, which gives every digit down to the units.
+fn exact_scientific(text: &str) -> Option<i128> {
+    let (mantissa, exponent) = text.split_once(['e', 'E'])?;
+    let (whole, fraction) = mantissa.split_once(['.', ',']).unwrap_or((mantissa, ""));
+    let (units, rest) = fraction.split_at_checked(exponent.parse().ok()?)?;
+    let value: u64 = [whole, units].concat().parse().ok()?;
+    rest.bytes().all(|digit| digit == b'0').then_some(value.into())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -90,6 +100,8 @@ mod tests {
             "1,024,000.00",
             "1.024.000,00",
             "1000 KiB",
+            "1.024000E+06",
+            "1,02400000e6",
         ] {
             for separator in *b",;" {
                 assert_eq!(size(text.as_bytes(), separator).unwrap(), 1_024_000, "{text}");
@@ -104,6 +116,8 @@ mod tests {
             ("1.000", "thousands or a fraction"),
             ("1,024", "thousands or a fraction"),
             ("1.23457E+11", "scientific"),
+            ("1.0245E+03", "scientific"),
+            ("1e-1", "scientific"),
             ("1024.5", "not a whole number"),
             ("1024.500", "not a whole number"),
             ("1,024.500", "not a whole number"),

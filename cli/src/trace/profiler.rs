@@ -69,13 +69,7 @@ impl Profile {
             return Ok(());
         }
         recording::check_room(self.held)?;
-        let optional = |key| {
-            let value = fields.get(key);
-            value
-                .as_number()
-                .and_then(serde_json::Number::as_i128)
-                .or_else(|| value.as_str()?.parse().ok())
-        };
+        let optional = |key| whole_number(fields.get(key));
         let required = |key| {
             optional(key).ok_or_else(|| {
                 Error::input(format!("the memory event has no whole number for {key:?}"))
@@ -107,6 +101,17 @@ impl Profile {
         self.devices.entry(device).or_default().push(sample);
         self.held += 1;
         Ok(())
+    }
+}
+
+/// Tools that filter a profile may write `512` again as `"512"` or `512.0`.
+fn whole_number(value: &Value) -> Option<i128> {
+    let exact = |float: &f64| float.fract() == 0.0 && float.abs() < (1u64 << 53) as f64;
+    match value {
+        Value::Number(number) => {
+            number.as_i128().or_else(|| number.as_f64().filter(exact).map(|float| float as i128))
+        }
+        _ => value.as_str()?.parse().ok(),
     }
 }
 

@@ -5,7 +5,7 @@ use std::io::Read;
 use fencepool_cli::Position;
 use fencepool_cli::trace::{self, Trace};
 
-use crate::support::{gzip, ops, sample};
+use crate::support::{Folder, HEADER, gzip, ops, sample};
 
 const CLEAN: &str =
     "op,id,size,stream\nalloc,a,1024,s\nrecord,e,,s\nwait,e,,t\nfree,a,,t\nsync,,,\n";
@@ -107,4 +107,30 @@ fn a_raw_path_or_damaged_name_in_another_event_does_not_cost_the_profile() {
     let clean = sample("profile.json");
     let at = clean.windows(5).position(|window| window == b"aten:").unwrap();
     assert_eq!(ops([&clean[..at], b"C:\\users\\\"\xff\t", &clean[at..]].concat()), ops(&clean));
+}
+
+#[test]
+fn a_row_of_totals_is_not_taken_for_a_buffer() {
+    let table = |last: &str| format!("id,lower,upper,size\na,0,2,512\nb,1,3,256\n{last}\n");
+    Folder::with(table("Total:,1,5,768")).fails("replay t", 2, "line 4: \"Total:\" is the sum");
+    assert_eq!([ops(table("total,1,5,256")).len(), ops(table("c,1,5,768")).len()], [6, 6]);
+}
+
+#[test]
+fn one_stream_typed_in_two_ways_gets_a_warning() {
+    for (other, command) in [("Copy", "replay t --json"), ("copy.", "fit t --json")] {
+        let folder = Folder::with(format!("{HEADER}alloc,a,1,copy\nfree,a,,{other}\n"));
+        let (status, output, errors) = folder.run(command);
+        assert!(status == 0 && output.contains("\"streams\":2"), "{output}");
+        assert!(errors.contains(&format!("warning: \"copy\" and {other:?} are")), "{errors}");
+    }
+}
+
+#[test]
+fn a_profile_may_write_a_whole_number_with_a_point() {
+    let profile = |bytes: &str| {
+        format!(r#"[{{"name":"[memory]","ts":1,"args":{{"Addr":4096.0,"Bytes":{bytes}}}}}]"#)
+    };
+    assert_eq!(ops(profile("512.0")), ops(profile("512")));
+    Folder::with(profile("512.5")).fails("replay t", 2, "no whole number for \"Bytes\"");
 }
