@@ -4,6 +4,7 @@
 
 mod command;
 mod device_log;
+mod docs;
 mod fit;
 mod formats;
 mod messy;
