@@ -113,6 +113,7 @@ fn main() -> Result<ExitCode, Box<dyn Error>> {
 #[test]
 fn the_smallest_cap_still_reaches_every_answer() {
     for (pattern, _) in cases().filter(|(_, cap)| cap.is_some()) {
-        assert!(run((pattern, Some(1)), 300, Meter::new(0, None)) > 1, "{}", PATTERNS[pattern].0);
+        let calls = run((pattern, Some(1)), 300, Meter::new(0, None));
+        assert!(calls > 100, "{} is no longer adversarial", PATTERNS[pattern].0);
     }
 }

@@ -190,14 +190,17 @@ fn crossed(run: Run) {
 fn thrift(mut run: Run) {
     let mut metadata = Vec::new();
     let (holes, nobody) = (run.ranges - 1, Frontier::new());
-    let pool = run.heap(2 * holes + 16, &mut metadata);
+    let pool = run.heap(2 * holes + 32, &mut metadata);
     let take = |units| pool.allocate(now(units * UNIT), &nobody).expect("room");
     for at in 0..holes - 1 {
         take(1).release(line(0).at(at + 1));
         std::mem::forget(take(1));
     }
-    (1..=5).for_each(|epoch| take(1).release(line(1).at(epoch)));
-    run.ask(UNIT, true, |request| pool.acquire(request, &nobody));
+    // One of these uses up the few nodes that a heap has to spare.
+    for epoch in 1..=16 {
+        let granted = run.ask(UNIT, true, |request| pool.acquire(request, &nobody));
+        granted.expect("served").release(line(1).at(epoch));
+    }
 }
 
 fn heap_time_out(run: Run) {
