@@ -13,6 +13,7 @@
 mod memory;
 mod order;
 mod rig;
+mod semaphore;
 
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -54,7 +55,7 @@ pub fn run(device: &Device) -> Report {
 
 /// Runs the checks whose names contain `filter`.
 pub fn run_matching(device: &Device, filter: &str) -> Report {
-    let checks = [memory::CHECKS, order::CHECKS].concat();
+    let checks = [memory::CHECKS, order::CHECKS, semaphore::CHECKS].concat();
     let chosen = checks.into_iter().filter(|(name, _)| name.contains(filter));
     let cases = chosen.flat_map(|check| PoolKind::ALL.map(|kind| (check, kind)));
     Report(cases.map(|((name, check), kind)| (name, kind, judge(device, kind, check))).collect())

@@ -3,6 +3,7 @@
 use std::thread;
 
 use super::*;
+use crate::allocations;
 
 #[test]
 fn it_starts_at_its_initial_value_and_follows_its_signals() -> Result<()> {
@@ -130,6 +131,33 @@ fn once_nobody_can_signal_it_only_what_it_reached_succeeds() -> Result<()> {
     assert_failed(listen(&beyond, Deadline::NEVER).try_recv().unwrap(), "nobody can signal");
     reached.wait(Deadline::NOW)?;
     listen(&reached, Deadline::NEVER).try_recv().unwrap()
+}
+
+#[test]
+fn signalling_and_blocking_do_not_allocate() {
+    let [semaphore] = semaphores();
+    let allocations = allocations::during(|| {
+        assert!(semaphore.at(1).wait(a_moment()).is_err());
+        semaphore.signal(1).and_then(|()| semaphore.at(1).wait(Deadline::NEVER)).unwrap();
+    });
+    assert_eq!(allocations, 0);
+}
+
+#[test]
+fn waits_that_are_given_up_leave_nothing_behind() -> Result<()> {
+    let [semaphore] = semaphores();
+    let give_up = |value| {
+        assert_timed_out(
+            fencepool::Timepoints::from([semaphore.at(value)]).wait_any(Deadline::NOW),
+        );
+        drop(semaphore.at(value).begin_wait(Deadline::NEVER));
+        semaphore.at(value).on_reached(Deadline::NEVER, drop).map(|it| assert!(it.cancel()))
+    };
+    give_up(1)?;
+    let before = allocations::held();
+    (2..100).try_for_each(give_up)?;
+    assert_eq!(allocations::held(), before);
+    Ok(())
 }
 
 #[test]
