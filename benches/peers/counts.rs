@@ -3,9 +3,10 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::time::Duration;
 
-use fencepool::Member;
 use fencepool::backend::sim::Sim;
+use fencepool::{Deadline, Member, Semaphore};
 
 use crate::harness::Figures;
 use crate::workload::{Churn, LIVE, pool_on};
@@ -75,13 +76,19 @@ pub fn steady(figures: &mut Figures) {
         figures.add("steady_driver_calls", sim.take_log().len() as f64);
     });
     match system_calls::count() {
-        Some(calls) => figures.add("steady_system_calls", calls as f64),
+        Some([steady, signals]) => {
+            figures.add("steady_system_calls", steady as f64);
+            figures.add("signal_system_calls", signals as f64);
+        }
         None => println!("  system calls are not counted: that needs Linux's ptrace"),
     }
 }
 
-/// Marks an empty stretch, one with a single system call, and the steady state.
+/// Marks an empty stretch, one with a single system call, the steady state, and a million signals
+/// of a semaphore whose waiter has gone.
 pub fn traced() {
+    let semaphore = Semaphore::new(0).unwrap();
+    semaphore.at(1).wait(Deadline::after(Duration::from_millis(1))).unwrap_err();
     with_steady_state(|_, run| {
         system_calls::begin();
         system_calls::mark();
@@ -89,6 +96,8 @@ pub fn traced() {
         std::thread::yield_now();
         system_calls::mark();
         run();
+        system_calls::mark();
+        (1..=1_000_000).for_each(|value| semaphore.signal(value).unwrap());
         system_calls::mark();
     });
 }
@@ -110,7 +119,7 @@ mod system_calls {
         raise(Signal::SIGUSR1).unwrap();
     }
 
-    pub fn count() -> Option<u64> {
+    pub fn count() -> Option<[u64; 2]> {
         let child =
             std::process::Command::new(std::env::current_exe().ok()?).arg(super::TRACED).spawn();
         let (child, mut stops) = (Pid::from_raw(child.ok()?.id() as i32), Vec::new());
@@ -122,9 +131,9 @@ mod system_calls {
             ptrace::syscall(child, None).ok()?;
         }
         // A call stops the child on its way in and on its way out.
-        let [empty, single, steady, _] = stops[..] else { return None };
+        let [empty, single, steady, signals, _] = stops[..] else { return None };
         assert_eq!(single - empty, 2, "the counter misses a system call");
-        Some((steady - empty) / 2)
+        Some([steady, signals].map(|stops| (stops - empty) / 2))
     }
 }
 
@@ -134,7 +143,7 @@ mod system_calls {
 
     pub fn mark() {}
 
-    pub fn count() -> Option<u64> {
+    pub fn count() -> Option<[u64; 2]> {
         None
     }
 }

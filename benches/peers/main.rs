@@ -9,13 +9,14 @@ mod pending;
 mod scale;
 mod single;
 mod threads;
+mod wake;
 mod workload;
 
 use harness::Figures;
 
 type Section = (&'static str, fn(&mut Figures));
 
-const SECTIONS: [Section; 9] = [
+const SECTIONS: [Section; 10] = [
     ("fixed", single::fixed),
     ("churn", single::churn),
     ("trace", single::trace),
@@ -23,6 +24,7 @@ const SECTIONS: [Section; 9] = [
     ("pending", pending::growth),
     ("handoff", threads::handoff),
     ("shared", threads::shared),
+    ("wake", wake::ping_pongs),
     ("counts", counts::steady),
     ("scale", scale::flatness),
 ];
