@@ -6,7 +6,7 @@
 
 use core::hint::select_unpredictable as select;
 
-use super::node::{HOT, LIVE, NIL, SPARE};
+use super::node::{HOT, IDLE, LIVE, NIL, SPARE};
 use super::{Node, Ranges, Store};
 use crate::timeline::{Frontier, Point, Timeline};
 
@@ -19,6 +19,9 @@ const BINS: usize = 64 * WORDS;
 /// How many nodes of one bin a search for the best fit looks at.
 const GLANCE: usize = 8;
 
+/// From this size up, a fair fit wastes enough to make the best one worth looking for.
+const LARGE: u64 = 1 << 20;
+
 /// The hand-outs after which a hot list that nobody else has wanted counts as private.
 const QUIET: u64 = 1024;
 
@@ -28,6 +31,8 @@ pub struct Hot {
     /// The heap's count of hand-outs when another requester last took this timeline's memory, or
     /// found none.
     wanted_at: u64,
+    /// Its owner could use other free memory too, when it last searched.
+    rivals: bool,
     /// Bit `w` is set if and only if `words[w]` is not 0.
     summary: u64,
     /// Bit `b` is set if and only if bin `b` has a node. Bin 0 is `NIL`'s, and never has.
@@ -49,6 +54,7 @@ impl Hot {
             point: timeline.at(0),
             bytes: 0,
             wanted_at: 0,
+            rivals: false,
             summary: 0,
             words: [0; WORDS],
             heads: [NIL; BINS],
@@ -63,6 +69,39 @@ impl Hot {
         let later = (self.summary & !1 << word).trailing_zeros() as usize;
         let far = later % WORDS * 64 + self.words[later % WORDS].trailing_zeros() as usize;
         select(near != 0, word * 64 + near.trailing_zeros() as usize, select(later < WORDS, far, 0))
+    }
+
+    /// The last bin under `bin` that has a node, or 0.
+    fn bin_below(&self, bin: usize) -> usize {
+        let word = bin / 64;
+        let near = self.words.get(word).map_or(0, |bits| bits & !(!0 << (bin % 64)));
+        let earlier = (self.summary & !(!0 << word)).checked_ilog2().map(|word| word as usize);
+        let last = |word: usize, bits: u64| Some(64 * word + bits.checked_ilog2()? as usize);
+        last(word, near).or_else(|| last(earlier?, self.words[earlier? % WORDS])).unwrap_or(0)
+    }
+
+    /// The best fit for `size`, of which `first` is a fair one. A node that ends where the used memory
+    /// does comes last: it alone can grow to serve any size.
+    #[inline(never)]
+    fn closest(&self, nodes: &[Node], size: u64, first: u32) -> u32 {
+        let (mut bin, mut best) = (bin_of(size), ((true, u64::MAX, 0), first));
+        while best.0.0 && bin != 0 {
+            let mut index = self.heads[bin % BINS];
+            for _ in 0..GLANCE {
+                if index == NIL {
+                    break;
+                }
+                let node = &nodes[index as usize];
+                let after = &nodes[node.next as usize];
+                let rank = (after.fresh, after.start - node.start, node.start);
+                if rank.1 >= size && rank < best.0 {
+                    best = (rank, index);
+                }
+                index = node.right;
+            }
+            bin = self.bin_above(bin);
+        }
+        best.1
     }
 
     /// Pushes `index` on `bin`. `NIL` on bin 0 changes nothing.
@@ -113,14 +152,27 @@ impl<S: Store> Ranges<S> {
         let own = bin_of(size);
         let newest = &nodes[hot.heads[own] as usize];
         let room = nodes[newest.next as usize].start.wrapping_sub(newest.start);
-        let bin = select((hot.heads[own] != NIL) & (room >= size), own, hot.bin_above(own));
-        let index = hot.heads[bin % BINS];
+        let mut bin = select((hot.heads[own] != NIL) & (room >= size), own, hot.bin_above(own));
+        let mut index = hot.heads[bin % BINS];
         if index == NIL || self.spare == NIL {
             return None;
         }
-        let Node { start, next, right, .. } = nodes[index as usize];
+        let head = &nodes[index as usize];
+        let choice = (head.right != NIL) | (bin != own) & (hot.heads[own] != NIL);
+        if (size >= LARGE) & (choice | nodes[head.next as usize].fresh) {
+            index = hot.closest(nodes, size, index);
+            bin = nodes[index as usize].rank.into();
+        }
+        let Node { start, prev, next, left, right, .. } = nodes[index as usize];
         let rest = nodes[next as usize].start - start - size;
-        hot.pull(nodes, NIL, right, bin);
+        // With memory to choose from elsewhere, a choice that matters is left to the full search.
+        if hot.rivals {
+            let in_run = nodes[prev as usize].list.max(nodes[next as usize].list) >= IDLE;
+            if in_run || (rest != 0 && size + rest >= LARGE) {
+                return None;
+            }
+        }
+        hot.pull(nodes, left, right, bin);
 
         let (split, spare) = (rest != 0, self.spare);
         let (tail, after) = (select(split, spare, NIL), select(split, spare, next));
@@ -213,12 +265,22 @@ impl<S: Store> Ranges<S> {
         birth: Option<&Frontier>,
         reach: &impl Fn(Timeline) -> u64,
     ) {
-        let now = self.handed_out;
-        for hot in self.store.hot_mut().1 {
-            let timeline = hot.point.timeline();
-            if birth.is_none_or(|birth| birth.epoch(timeline) != 0) && reach(timeline) != u64::MAX {
-                hot.wanted_at = now;
+        for list in 0..self.store.hot().len() as u32 {
+            let (timeline, now) = (self.hot_point(list).timeline(), self.handed_out);
+            let rivals = (reach(timeline) == u64::MAX).then(|| self.has_rivals(list, reach));
+            let Some(hot) = self.store.hot_mut().1.get_mut(list as usize) else { return };
+            match rivals {
+                Some(rivals) => hot.rivals = rivals,
+                None if birth.is_none_or(|birth| birth.epoch(timeline) != 0) => hot.wanted_at = now,
+                None => {}
             }
+        }
+    }
+
+    /// Some of a hot list has moved to a tree, where its owner can still use it.
+    pub(super) fn note_rival(&mut self, list: u32) {
+        if let Some(hot) = self.store.hot_mut().1.get_mut(list as usize) {
+            hot.rivals = true;
         }
     }
 
@@ -241,16 +303,35 @@ impl<S: Store> Ranges<S> {
 
     /// Every node, from the highest bin down.
     pub(super) fn hot_descending(&self, list: u32) -> impl Iterator<Item = u32> {
-        let bits = |word: u64| {
-            let rest = |&word: &u64| Some(word ^ 1 << word.checked_ilog2()?);
-            core::iter::successors(Some(word), rest).map_while(u64::checked_ilog2)
-        };
-        self.store.hot().get(list as usize).into_iter().flat_map(move |hot| {
-            bits(hot.summary)
-                .flat_map(move |word| {
-                    bits(hot.words[word as usize]).map(move |bit| (64 * word + bit) as usize)
-                })
-                .flat_map(move |bin| self.bin(hot, bin))
+        self.hot_bins(list, BINS, Hot::bin_below)
+    }
+
+    /// The nodes of the bins under the one for `size`, from the highest down.
+    pub(super) fn hot_down(&self, list: u32, size: u64) -> impl Iterator<Item = u32> {
+        self.hot_bins(list, bin_of(size), Hot::bin_below)
+    }
+
+    /// The nodes of the bin for `size`, and of those above it.
+    pub(super) fn hot_up(&self, list: u32, size: u64) -> impl Iterator<Item = u32> {
+        self.hot_bins(list, bin_of(size).saturating_sub(1), Hot::bin_above)
+    }
+
+    /// The nodes of the bins that `step` leads to from `past`.
+    fn hot_bins(
+        &self,
+        list: u32,
+        past: usize,
+        step: impl Fn(&Hot, usize) -> usize,
+    ) -> impl Iterator<Item = u32> {
+        let (hot, mut bin, mut at) = (self.store.hot().get(list as usize), past, NIL);
+        core::iter::from_fn(move || {
+            if at == NIL {
+                bin = step(hot?, bin);
+                at = hot?.heads[bin % BINS];
+            }
+            let index = Some(at).filter(|&at| at != NIL)?;
+            at = self.node(index).right;
+            Some(index)
         })
     }
 

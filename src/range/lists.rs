@@ -72,6 +72,7 @@ impl<S: Store> Ranges<S> {
                 return false;
             }
             self.refile(index, progress);
+            self.note_rival(hot);
         }
         true
     }

@@ -22,6 +22,7 @@
 #![forbid(unsafe_code)]
 
 mod carve;
+mod fit;
 mod hot;
 mod lists;
 mod node;

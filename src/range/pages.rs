@@ -39,8 +39,7 @@ impl<S: Store> Ranges<S> {
     ) -> Option<Plan> {
         let glance = if thorough { u64::MAX } else { GLANCE };
         let large = self.walk(HOLES, Seek::at_least(want.size, [0; 2]));
-        let mut small = Seek::largest([0; 2]);
-        small.from = (want.size - 1, u64::MAX);
+        let small = Seek::below(want.size, [0; 2]);
         let holes =
             large.take(glance as usize).chain(self.walk(HOLES, small).take(glance as usize));
         let mut best: Option<(u64, Spot)> = None;

@@ -72,8 +72,7 @@ impl<S: Store> Ranges<S> {
         for list in IDLE..self.list_count() {
             look(&mut self.walk(list, Seek::largest(self.reach_in(list, reach))));
         }
-        for hot in (0..self.store.hot().len() as u32).filter(|&hot| self.hot_is_usable(hot, reach))
-        {
+        for hot in self.usable_hot(reach) {
             look(&mut self.hot_descending(hot));
         }
         (best.map(|(_, spot)| spot), all)

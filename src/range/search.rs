@@ -127,8 +127,11 @@ impl<S: Store> Ranges<S> {
             spot = self.best_node(want, reach, work);
         }
         let mut certain = false;
-        if spot.is_none() && !work.is_capped() {
-            (spot, certain) = self.best_run(want, reach);
+        if !work.is_capped() {
+            (spot, certain) = match spot {
+                Some(first) => (Some(self.tighten(first, want, reach)), true),
+                None => self.best_run(want, reach),
+            };
         }
         match thorough {
             _ if spot.is_some() || certain => Ok(spot),
@@ -148,7 +151,11 @@ impl<S: Store> Ranges<S> {
         }
     }
 
-    pub(super) fn hot_is_usable(&self, hot: u32, reach: &impl Fn(Timeline) -> u64) -> bool {
+    pub(super) fn usable_hot(&self, reach: &impl Fn(Timeline) -> u64) -> impl Iterator<Item = u32> {
+        (0..self.store.hot().len() as u32).filter(move |&hot| self.hot_is_usable(hot, reach))
+    }
+
+    fn hot_is_usable(&self, hot: u32, reach: &impl Fn(Timeline) -> u64) -> bool {
         let point = self.hot_point(hot);
         self.hot_bytes(hot) != 0 && point.epoch() <= reach(point.timeline())
     }
@@ -181,9 +188,7 @@ impl<S: Store> Ranges<S> {
                 let found = self.smallest_in(list, size, reach, work);
                 best = self.better(best, found, want);
             }
-            for hot in
-                (0..self.store.hot().len() as u32).filter(|&at| self.hot_is_usable(at, reach))
-            {
+            for hot in self.usable_hot(reach) {
                 best = self
                     .hot_near(hot, size)
                     .fold(best, |best, at| self.better(best, Some(at), want));

@@ -23,6 +23,11 @@ impl Seek {
         Self { from: (u64::MAX, u64::MAX), down: true, reach }
     }
 
+    /// From the largest that is smaller than `size`, which is not 0.
+    pub fn below(size: u64, reach: [u64; 2]) -> Self {
+        Self { from: (size - 1, u64::MAX), down: true, reach }
+    }
+
     /// Goes on from just past `key`.
     pub fn pass(&mut self, (size, start): Key) {
         self.from = match start.checked_sub(1) {

@@ -18,6 +18,11 @@ use crate::{Capabilities, Error, ErrorKind, Result};
 
 /// A heap's slabs are multiples of this, unless a policy says otherwise.
 const USUAL_SLAB: u64 = 2 << 20;
+/// Under a budget, requests below this size share pages of their own. Scattered among large ones,
+/// each could keep a whole page from going back to the driver.
+const SMALL: u64 = 64 << 10;
+/// That costs up to a page, so it takes a budget of this many.
+const PAGES_TO_SPARE_ONE: u64 = 64;
 
 /// Describes a [`Pool`]. With no [`member`](Self::member), it is one heap of the device's memory.
 #[derive(Clone, Debug)]
@@ -139,12 +144,16 @@ impl PoolBuilder {
             capabilities.alignment = alignment.max(GRANULE);
             capabilities.largest_alignment = capabilities.alignment;
             let parts = [part(Shape::blocks(blocks, stride), None, false)].into();
-            return Ok(Group { capabilities, policy, parts, shards: 1 });
+            return Ok(Group { capabilities, policy, parts, shards: 1, apart: AtomicU64::new(0) });
         }
         let shards = if is_heap { member.shards } else { 0 };
-        let heaps = (0..shards).map(|_| part(Shape::heap(false), page, false));
+        let tight =
+            page.is_some_and(|page| (PAGES_TO_SPARE_ONE * page..u64::MAX).contains(&self.budget));
+        let apart = if is_heap && tight { SMALL } else { 0 };
+        let heaps =
+            (0..shards << u32::from(apart != 0)).map(|_| part(Shape::heap(false), page, false));
         let parts = heaps.chain([part(Shape::heap(true), None, true)]).collect();
-        Ok(Group { capabilities, policy, parts, shards })
+        Ok(Group { capabilities, policy, parts, shards, apart: AtomicU64::new(apart) })
     }
 
     fn memory(&self, member: &Member) -> Result<Arc<dyn Memory>> {

@@ -4,6 +4,7 @@ use super::part::Shape;
 use super::{Core, GRANULE, Part, SlabPolicy};
 use crate::pool::check_block;
 use crate::range::{LARGEST, Want};
+use crate::sync::shim::AtomicU64;
 use crate::sync::shim::Ordering::Relaxed;
 use crate::{Capabilities, Error, ErrorKind, Request, Result};
 
@@ -11,9 +12,12 @@ pub struct Group {
     pub capabilities: Capabilities,
     /// `multiple` is a multiple of the granule, and `largest` a multiple of that.
     pub policy: SlabPolicy,
-    /// The shards, and then the part for dedicated slabs if there is one.
+    /// The shards; as many again for small requests, if those were to be kept apart; and last the
+    /// part for dedicated slabs, if there is one.
     pub parts: Box<[Part]>,
     pub shards: u32,
+    /// Requests under this size are kept apart. It is only a hint: any shard can serve any request.
+    pub apart: AtomicU64,
 }
 
 /// What a request really takes.
@@ -53,11 +57,12 @@ impl Group {
     }
 
     #[inline(always)]
-    pub fn part(&self, lane: u32, dedicated: bool) -> &Part {
+    pub fn part(&self, lane: u32, size: u64, dedicated: bool) -> &Part {
+        let small = u32::from(size < self.apart.load(Relaxed));
         match self.shards {
-            _ if dedicated => &self.parts[self.shards as usize],
-            0 | 1 => &self.parts[0],
-            shards => &self.parts[(lane % shards) as usize],
+            _ if dedicated => &self.parts[self.parts.len() - 1],
+            0 | 1 => &self.parts[small as usize],
+            shards => &self.parts[(lane % shards + small * shards) as usize],
         }
     }
 
@@ -101,7 +106,7 @@ impl Core {
             && request.alignment <= group.capabilities.alignment.max(GRANULE)
             && !request.dedicated
             && !request.work.is_capped();
-        (plain && self.is_calm()).then(|| group.part(lane, false))
+        (plain && self.is_calm()).then(|| group.part(lane, request.size, false))
     }
 
     /// `None` for a request of size 0. An error means that it can never succeed.
@@ -111,7 +116,7 @@ impl Core {
             return Ok(None);
         }
         let group = self.group_for(request).ok_or_else(|| self.no_route(request))?;
-        let part = group.part(lane, request.dedicated);
+        let part = group.part(lane, request.size, request.dedicated);
         if let Shape::Blocks(blocks) = &part.shape {
             want = Want { size: blocks.stride, alignment: group.capabilities.alignment };
         }
@@ -132,7 +137,7 @@ impl Core {
             let text = format!("the pool has no {dedicated}memory with {:?}", request.properties);
             return Error::new(ErrorKind::Unsupported, text);
         };
-        let (can, part) = (&group.capabilities, group.part(0, request.dedicated));
+        let (can, part) = (&group.capabilities, group.part(0, request.size, request.dedicated));
         let own_reason = match &part.shape {
             Shape::Blocks(blocks) => check_block(request, blocks.stride, can.alignment),
             Shape::Heap(_) => {

@@ -121,7 +121,7 @@ impl Core {
     /// Commits to the first member until the pool holds `bytes`.
     pub(super) fn reserve(&self, bytes: u64) -> Result<()> {
         let (mut ledger, group) = (self.ledger.0.lock(), &self.groups[0]);
-        let (part, budget) = (group.part(0, false), self.budget.load(Relaxed).min(LARGEST));
+        let (part, budget) = (&group.parts[0], self.budget.load(Relaxed).min(LARGEST));
         self.check_open()?;
         if bytes > budget {
             return Err(Error::too_large(bytes, &"the budget", budget));
@@ -132,6 +132,8 @@ impl Core {
                 "a direct pool cannot commit ahead of need",
             ));
         }
+        // Small requests are to find this memory too.
+        group.apart.store(0, Relaxed);
         while let Some(size) = bytes.checked_sub(ledger.committed).filter(|&size| size > 0) {
             let alignment = group.capabilities.alignment;
             let want = Want { size: size.min(group.policy.largest), alignment };
