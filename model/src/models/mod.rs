@@ -32,9 +32,11 @@ macro_rules! subjects {
 mod checker;
 mod free_list;
 mod notification;
+mod semaphore;
 
 subjects! {
     checker
     free_list
     notification
+    semaphore
 }
