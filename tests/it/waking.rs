@@ -1,10 +1,11 @@
 //! What wakes a blocked request, and what does not (promise 4).
 
+use std::mem::MaybeUninit;
 use std::thread;
 use std::time::Duration;
 
 use fencepool::backend::sim::Sim;
-use fencepool::{Deadline, ErrorKind, Member, Request, Result};
+use fencepool::{Deadline, ErrorKind, Member, Os, Request, Result, arena};
 
 use crate::simulated::*;
 
@@ -37,6 +38,22 @@ fn two_requests_that_cannot_use_the_free_block_do_not_wake_each_other() -> Resul
         // Each tries at once, as an observer, and at the deadline.
         assert!(refusals(&pool) <= 6, "{:?}", pool.stats());
     }
+    Ok(())
+}
+
+#[test]
+fn a_block_that_waits_for_a_third_timeline_is_still_worth_waiting_for() -> Result<()> {
+    let mut metadata = [MaybeUninit::uninit(); arena::fixed_metadata_size(1)];
+    let pool = arena::Fixed::<Os>::new(arena::Arena::new(0, 256, 256), 256, &mut metadata)?;
+    let points = [0, 1, 2].map(|number| arena::timeline(number).unwrap().at(1));
+    pool.allocate(256, ANYONE)?.use_until(&points.into_iter().collect());
+    points[..2].iter().for_each(|&point| pool.complete(point));
+    assert_eq!(pool.stats().pending_bytes, 256);
+    let request = at_once(256).pending_only(true);
+    assert_error(pool.allocate(request, ANYONE), ErrorKind::TimedOut, "on timeline 2");
+    pool.complete(points[2]);
+    drop(pool.allocate(request, ANYONE)?);
+    assert_eq!(pool.stats().pending_bytes, 0);
     Ok(())
 }
 

@@ -5,7 +5,7 @@
 
 use crate::pool::heap::Death;
 use crate::sync::shim::Ordering::{Acquire, Relaxed, Release};
-use crate::sync::shim::{AtomicU32, AtomicU64};
+use crate::sync::shim::{AtomicBool, AtomicU32, AtomicU64};
 use crate::timeline::{Frontier, Point, Timeline};
 
 /// The one or two timelines that a block is filed under.
@@ -57,6 +57,8 @@ impl Watch {
 #[cfg_attr(feature = "std", repr(C, align(128)))]
 pub struct Block {
     pub link: AtomicU32,
+    /// Whether `more` is in use, for statistics, which cannot read that.
+    wide: AtomicBool,
     key: AtomicU64,
     epochs: [AtomicU64; 2],
     /// The earliest epochs of this block and all under it.
@@ -129,6 +131,20 @@ impl Block {
         self.committed_at.store(self.turns(), Relaxed);
     }
 
+    /// Whether the watch leaves points out.
+    pub fn is_wide(&self) -> bool {
+        self.wide.load(Relaxed)
+    }
+
+    /// # Safety
+    ///
+    /// The caller owns the block.
+    pub unsafe fn replace_more(&self, more: Frontier) -> Frontier {
+        self.wide.store(!more.points().is_empty(), Relaxed);
+        // SAFETY: the caller's.
+        unsafe { self.more.replace(more) }
+    }
+
     /// Takes the death frontier out.
     ///
     /// # Safety
@@ -136,7 +152,7 @@ impl Block {
     /// The caller owns the block.
     pub unsafe fn take_death(&self) -> Frontier {
         // SAFETY: the caller's.
-        let more = unsafe { self.more.replace(Frontier::new()) };
+        let more = unsafe { self.replace_more(Frontier::new()) };
         if more.points().is_empty() { self.watch().points().collect() } else { more }
     }
 }

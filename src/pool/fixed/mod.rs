@@ -84,7 +84,7 @@ impl<B: AsRef<[Block]>> Fixed<B> {
     pub unsafe fn forget_deaths(&self) {
         for block in self.blocks.as_ref() {
             // SAFETY: the caller's.
-            unsafe { block.more.replace(Frontier::new()) };
+            unsafe { block.replace_more(Frontier::new()) };
         }
     }
 
@@ -103,7 +103,7 @@ impl<B: AsRef<[Block]>> Fixed<B> {
             [first, second] => Watch([first, second]),
             [first, second, ..] => {
                 // SAFETY: the caller owns the block.
-                unsafe { block.more.replace(death) };
+                unsafe { block.replace_more(death) };
                 Watch([first, second])
             }
         };
@@ -386,7 +386,8 @@ impl<B: AsRef<[Block]>> Fixed<B> {
             } else if committed && watch.points().any(|point| progress.is_lost(point)) {
                 totals.quarantined += stride;
             } else if committed {
-                let complete = watch.points().all(|point| progress.is_complete(point));
+                let complete =
+                    !block.is_wide() && watch.points().all(|point| progress.is_complete(point));
                 *(if complete { &mut totals.idle } else { &mut totals.pending }) += stride;
                 totals.largest_free = stride;
             }
