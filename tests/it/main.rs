@@ -5,6 +5,7 @@ mod arena;
 mod conformance;
 mod faults;
 mod fitting;
+mod properties;
 mod reuse;
 mod semaphore;
 mod simulated;

@@ -1,0 +1,152 @@
+//! Checks of what a pool answers, of its accounts, and of its wake-ups.
+
+use fencepool::{Deadline, Error, ErrorKind, Outcome, Reservation, Stats};
+
+use super::world::World;
+use crate::op::{Ask, Shape};
+use crate::oracle::{Lane, Oracle};
+
+/// Tells the oracle of an outcome for `stream`, or the host, and returns its reservation.
+pub fn granted<'pool>(
+    oracle: &mut Oracle,
+    outcome: Outcome<Reservation<'pool>>,
+    (ask, size): (Ask, u64),
+    stream: Option<Lane>,
+) -> Option<Reservation<'pool>> {
+    let (fresh, waits, reservation) = match outcome {
+        Outcome::Fresh(reservation) => (true, false, reservation),
+        Outcome::Reused(reservation) => (false, false, reservation),
+        Outcome::NeedsWait(reservation) => (false, true, reservation),
+        _ => return None,
+    };
+    assert!(reservation.size() >= size && (size != 0 || reservation.size() == 0));
+    assert!(!waits || ask.allows_wait(), "promise 2: a wait that was not accepted");
+    if size != 0 {
+        let address = reservation.address();
+        let was_used = oracle.grant(address..address + reservation.size(), ask.alignment);
+        assert!(!(fresh && was_used), "{reservation:?} is not fresh");
+        if !waits {
+            oracle.admit(address, stream);
+        }
+    }
+    Some(reservation)
+}
+
+/// Promise 8, against the oracle's own sums.
+pub fn check_accounts(oracle: &Oracle, stats: &Stats, troubled: bool) {
+    assert_eq!((stats.reservations, stats.reserved_bytes), oracle.reserved(), "{stats:?}");
+    assert_eq!((stats.committed_bytes, stats.budget), (oracle.committed(), oracle.budget));
+    assert_eq!(stats.peak_committed_bytes, oracle.peak);
+    let parts = stats.reserved_bytes + stats.free_bytes + stats.quarantined_bytes;
+    assert_eq!(parts, stats.committed_bytes, "promise 8: {stats:?}");
+    assert!(stats.pending_bytes + stats.quarantined_bytes >= oracle.busy(), "{stats:?}");
+    assert!(troubled || stats.quarantined_bytes == 0, "nothing failed, but: {stats:?}");
+}
+
+impl World<'_> {
+    pub fn audit(&mut self) -> Stats {
+        self.check_observer();
+        let stats = self.pool.stats();
+        self.sync();
+        check_accounts(&self.device.oracle, &stats, self.is_troubled());
+        // A block that waits for more than two timelines counts as pending until it is taken.
+        let has_blocks = matches!(self.setup.shape, Shape::Fixed | Shape::Set);
+        let exact = self.settled && !self.is_troubled() && !(has_blocks && self.setup.queues > 2);
+        assert!(!exact || stats.pending_bytes == 0, "{stats:?}");
+        stats
+    }
+
+    /// The most that can be committed.
+    fn limit(&self) -> u64 {
+        let driver = if self.setup.driver_limits { self.setup.room() } else { u64::MAX };
+        self.device.oracle.budget.unwrap_or(u64::MAX).min(driver)
+    }
+
+    /// Promise 5: nothing that could have served a request was passed over.
+    pub fn check_refusal(&mut self, ask: Ask, may_wait: bool) {
+        let footprint = self.pool.conform(ask.request(self.setup.unit));
+        let footprint = footprint.expect("a request that can never succeed gets an error");
+        if self.is_troubled() {
+            return;
+        }
+        let oracle = &self.device.oracle;
+        if let Some(member) = self.member(ask)
+            && (self.settled || may_wait && !self.semaphores.is_used())
+        {
+            let room = oracle.room(member, (footprint.size, footprint.alignment), |_| true);
+            assert_eq!(room, None, "promise 5: there is room for {ask:?}");
+        }
+        let bounded = match self.setup.shape {
+            Shape::Fixed | Shape::FewSlabs => oracle.committed() != 0,
+            Shape::Set => self.member(ask) == Some(0),
+            _ => false,
+        };
+        let kept = if self.settled { oracle.pinned() } else { oracle.committed() };
+        let could_grow = ask.growth && !bounded && kept + footprint.commit <= self.limit();
+        assert!(!could_grow, "promise 5: {footprint:?} fits beside {kept} bytes");
+    }
+
+    /// An error is for a request that can never succeed, or comes of a failure.
+    pub fn check_error(&mut self, ask: Ask, error: Error) {
+        let never = self.pool.conform(ask.request(self.setup.unit)).err().map(|it| it.kind());
+        let failed = [ErrorKind::Failed, ErrorKind::Quarantined, ErrorKind::OutOfMemory];
+        let excused = self.is_troubled() && failed.contains(&error.kind());
+        assert!(excused || never == Some(error.kind()), "{ask:?}: {error}");
+    }
+
+    /// With nothing live and all work done, the pool serves as much as it may hold.
+    pub fn check_whole_budget(&mut self) {
+        let pages = self.limit().min(self.setup.room()) / self.setup.page();
+        if self.is_troubled() || self.setup.shape == Shape::Fixed {
+            return;
+        }
+        let served = self.try_acquire(None, Ask::plain(16 * pages));
+        assert!(self.is_troubled() || matches!(served, Ok(true)), "promise 5: {served:?}");
+        self.release(None, 0);
+    }
+
+    pub fn observe(&mut self, ask: Ask) {
+        self.check_observer();
+        let (ask, token) =
+            (self.aim(Ask { work: None, ..ask }), self.pool.notification().begin_observe());
+        if let Ok(false) = self.try_acquire(None, ask) {
+            self.observer = Some((token, ask));
+        }
+    }
+
+    /// Promise 4: if the observer would still be asleep, its answer has not changed.
+    pub fn check_observer(&mut self) {
+        let Some((token, ask)) = self.observer.take() else { return };
+        if !self.pool.notification().wait_for_token(token, Deadline::NOW) {
+            let answer = self.try_acquire(None, ask);
+            // Nothing says when a driver that had no room has some again.
+            let same = matches!(answer, Ok(false)) || self.device.has_faulted();
+            assert!(same, "promise 4: {ask:?} would sleep through {answer:?}");
+        }
+    }
+
+    pub fn trim(&mut self, bytes: u64) {
+        let trimmed = self.pool.trim(bytes);
+        self.unless_troubled(trimmed);
+        let oracle = &self.device.oracle;
+        let enough = oracle.committed() <= bytes.max(oracle.pinned());
+        assert!(enough || !self.settled || self.is_troubled(), "a trim left idle memory");
+    }
+
+    pub fn reserve(&mut self, bytes: u64) {
+        self.device.member = Some(0);
+        let reserved = self.pool.reserve(bytes);
+        self.sync();
+        assert!(reserved.is_err() || self.device.oracle.committed() >= bytes);
+    }
+
+    pub fn set_budget(&mut self, bytes: u64) {
+        let changed = self.pool.set_budget(bytes).is_ok();
+        self.sync();
+        let oracle = &self.device.oracle;
+        assert!(changed == (oracle.committed() <= bytes) || !changed && self.is_troubled());
+        if changed {
+            self.device.oracle.budget = Some(bytes);
+        }
+    }
+}

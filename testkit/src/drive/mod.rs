@@ -1,0 +1,24 @@
+//! Runs [operations](crate::op) on the library, and tells the [oracle](crate::oracle) what happens.
+//!
+//! Each function panics if a promise is broken. None of them sleeps or depends on a clock.
+
+mod arena;
+mod audit;
+mod device;
+mod frontiers;
+mod memory;
+mod semaphores;
+mod world;
+
+pub use arena::arena;
+pub use frontiers::frontiers;
+pub use world::{Summary, pool};
+
+/// The place that a number names, among `count`.
+fn pick(number: u8, count: usize) -> Option<usize> {
+    usize::from(number).checked_rem(count)
+}
+
+fn take<T>(number: u8, from: &mut Vec<T>) -> Option<T> {
+    pick(number, from.len()).map(|at| from.swap_remove(at))
+}

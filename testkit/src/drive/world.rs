@@ -1,0 +1,262 @@
+//! A pool and its queues on the simulated device.
+
+use fencepool::backend::Completion;
+use fencepool::{Buffer, Deadline, Device, ErrorKind, Event, Member, Pool, Queue, Reservation};
+use fencepool::{Result, SlabPolicy, Token};
+
+use super::device::{Watched, injected};
+use super::semaphores::Semaphores;
+use super::{pick, take};
+use crate::op::{Ask, Op, Setup, Shape};
+use crate::oracle::{Clock, Lane};
+
+/// The units of a fixed pool's block, and of the largest request that a set's heap takes.
+pub const BLOCK: u64 = 4;
+pub const MIDDLING: u64 = 24;
+
+/// What a run did, for tests that have to know that it did something.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Summary {
+    /// The library's calls to the driver.
+    pub calls: u64,
+    /// Whether one of them was failed.
+    pub faulted: bool,
+    /// The pool's own figures, ahead of closing.
+    pub stats: fencepool::Stats,
+}
+
+pub struct Held {
+    pub buffer: Buffer,
+    pub home: Lane,
+    /// The queues that have declared a use.
+    pub users: Vec<Lane>,
+    /// Whether the home queue has work on it that it has not declared.
+    pub undeclared: bool,
+}
+
+pub struct World<'pool> {
+    pub setup: Setup,
+    pub pool: &'pool Pool,
+    pub device: Watched,
+    pub queues: Vec<Queue>,
+    pub buffers: Vec<Held>,
+    pub reservations: Vec<Reservation<'pool>>,
+    /// Each with the kernel ahead of it.
+    pub events: Vec<(Event, Clock)>,
+    pub semaphores: Semaphores,
+    pub observer: Option<(Token<'pool>, Ask)>,
+    stalls: Vec<Completion>,
+    /// Whether the test has failed a queue or a semaphore.
+    pub sabotaged: bool,
+    /// Whether the pool knows that all released memory has completed.
+    pub settled: bool,
+}
+
+fn build(setup: Setup, device: &Device) -> Result<Pool> {
+    let (builder, unit) = (Pool::builder(device), setup.unit);
+    let builder = if setup.driver_limits { builder } else { builder.budget(setup.room()) };
+    let slabs = SlabPolicy::new().smallest(8 * unit).multiple(4 * unit);
+    match setup.shape {
+        Shape::Pages => builder,
+        Shape::Shards => builder.member(Member::heap().shards(2)),
+        Shape::Slabs => builder.member(Member::heap().slabs(slabs)),
+        Shape::FewSlabs => builder.member(Member::heap().slabs(slabs.most(3))),
+        Shape::Fixed => builder.member(Member::fixed(BLOCK * unit, 256, 4 * setup.pages)),
+        Shape::Direct => builder.member(Member::direct()),
+        Shape::Set => builder
+            .member(Member::fixed(BLOCK * unit, 256, 4))
+            .member(Member::heap().sizes(..=MIDDLING * unit))
+            .member(Member::direct()),
+    }
+    .build()
+}
+
+/// Runs `ops` on a pool, then gives everything back and closes it.
+pub fn pool(setup: Setup, ops: &[Op]) -> Summary {
+    let device = Watched::new(setup);
+    let pool = build(setup, &Device::new(device.sim.clone())).expect("the setup is valid");
+    let mut world = World {
+        setup,
+        pool: &pool,
+        queues: (0..setup.queues).map(|_| pool.queue().expect("no fault is planned")).collect(),
+        device,
+        buffers: Vec::new(),
+        reservations: Vec::new(),
+        events: Vec::new(),
+        semaphores: Semaphores::new(setup),
+        observer: None,
+        stalls: Vec::new(),
+        sabotaged: false,
+        settled: true,
+    };
+    let first = world.device.calls();
+    for &op in ops {
+        world.apply(op);
+        world.sync();
+    }
+    let stats = world.finish();
+    Summary { calls: world.device.calls() - first, faulted: world.device.has_faulted(), stats }
+}
+
+impl World<'_> {
+    pub fn queue(&self, number: u8) -> usize {
+        usize::from(number) % self.queues.len()
+    }
+
+    pub fn lane(&self, queue: usize) -> Lane {
+        self.device.lane(&self.queues[queue])
+    }
+
+    pub fn kernel(&mut self, queue: usize) -> Clock {
+        self.device.kernel(&self.queues[queue])
+    }
+
+    /// Whether anything has failed, so that calls may.
+    pub fn is_troubled(&self) -> bool {
+        self.sabotaged || self.device.has_faulted()
+    }
+
+    /// Passes on what the device has done.
+    pub fn sync(&mut self) {
+        self.device.poll();
+        self.semaphores.note_progress(&mut self.device.oracle);
+        self.device.read_log();
+    }
+
+    /// The result of a call that fails only if something has.
+    #[track_caller]
+    pub fn unless_troubled<T>(&mut self, result: Result<T>) -> Option<T> {
+        self.sync();
+        result.inspect_err(|error| assert!(self.is_troubled(), "nothing failed, but: {error}")).ok()
+    }
+
+    fn apply(&mut self, op: Op) {
+        let bytes = |units: u8| u64::from(units) * self.setup.unit;
+        match op {
+            Op::Alloc { queue, ask, after } => self.alloc(self.queue(queue), ask, after),
+            Op::AllocMany { queue, count } => self.alloc_many(self.queue(queue), count.into()),
+            Op::Churn { queue, ask } => self.churn(self.queue(queue), ask),
+            Op::Launch { queue, buffer } => self.launch(self.queue(queue), buffer),
+            Op::Free { queue, buffer, exit } => self.free(self.queue(queue), buffer, exit),
+            Op::Acquire { queue, ask } => self.acquire(queue.map(|it| self.queue(it)), ask),
+            Op::UseUntil { queue, reservation } => self.use_until(self.queue(queue), reservation),
+            Op::Release { queue, reservation } => {
+                self.release(queue.map(|it| self.queue(it)), reservation);
+            }
+            Op::Adopt { queue, reservation, borrow } => {
+                self.adopt(self.queue(queue), reservation, borrow);
+            }
+            Op::Record { queue } => {
+                let event = self.record(self.queue(queue));
+                self.events.extend(event);
+                self.events.drain(..self.events.len().saturating_sub(6));
+            }
+            Op::Wait { queue, event } => self.wait(self.queue(queue), event),
+            Op::Stall { queue } => {
+                let stream = self.queues[self.queue(queue)].stream();
+                self.stalls.extend(self.device.exempt(|| stream.hold()));
+            }
+            Op::Resume { stall } => {
+                take(stall, &mut self.stalls).into_iter().for_each(|lift| lift(Ok(())));
+            }
+            Op::Complete { queue } => {
+                self.device.sim.complete(self.queues[self.queue(queue)].stream());
+                self.check_observer();
+            }
+            Op::Settle => self.settle(),
+            Op::Replace { queue } => {
+                let (at, new) = (self.queue(queue), self.pool.queue());
+                self.unless_troubled(new).into_iter().for_each(|new| self.queues[at] = new);
+            }
+            Op::Trim { units } => self.trim(bytes(units)),
+            Op::Reserve { units } => self.reserve(bytes(units)),
+            Op::SetBudget { units } => self.set_budget(bytes(units)),
+            Op::Audit => _ = self.audit(),
+            Op::Observe { ask } => self.observe(ask),
+            Op::Fault { after, out_of_memory } => {
+                let kind = if out_of_memory { ErrorKind::OutOfMemory } else { ErrorKind::Failed };
+                self.device.plan_fault(Some((after, kind)));
+            }
+            Op::Fail { queue } => {
+                self.sabotaged = true;
+                let stream = self.queues[self.queue(queue)].stream();
+                self.device.sim.fail(stream, injected(ErrorKind::Failed));
+            }
+            Op::Signal { queue, semaphore, ahead } => {
+                self.signal(queue.map(|it| self.queue(it)), semaphore, ahead);
+            }
+            Op::WaitFor { queue, semaphore, ahead } => {
+                self.wait_for(self.queue(queue), semaphore, ahead);
+            }
+            Op::ReleaseAt { reservation, semaphore, ahead } => {
+                self.release_at(reservation, semaphore, ahead);
+            }
+            Op::Listen { semaphore, ahead, future } => {
+                self.semaphores.listen(semaphore, ahead, future);
+            }
+            Op::Cancel { listener } => self.semaphores.cancel(listener),
+            Op::WaitList { ahead } => self.semaphores.wait_list(ahead),
+            Op::End { semaphore, fail } => self.end(semaphore, fail),
+        }
+        if self.setup.semaphores {
+            self.check_semaphores();
+        }
+    }
+
+    pub fn record(&mut self, queue: usize) -> Option<(Event, Clock)> {
+        let (work, event) = (self.kernel(queue), self.queues[queue].record());
+        Some((self.unless_troubled(event)?, work))
+    }
+
+    fn wait(&mut self, queue: usize, event: u8) {
+        let Some(at) = pick(event, self.events.len()) else { return };
+        let waited = self.queues[queue].wait(&self.events[at].0);
+        if self.unless_troubled(waited).is_some() {
+            let ordered = self.device.oracle.is_safe(&self.events[at].1, Some(self.lane(queue)));
+            assert!(ordered, "a queue is not ordered after the event that it waited for");
+        }
+    }
+
+    pub fn settle(&mut self) {
+        self.stalls.drain(..).for_each(|lift| lift(Ok(())));
+        let events: Vec<_> = (0..self.queues.len()).map(|queue| self.record(queue)).collect();
+        // Each round may lift holds, as signals take effect.
+        for _ in 0..=self.semaphores.under_way() {
+            self.device.sim.complete_all();
+        }
+        self.settled = !self.semaphores.is_used();
+        for (event, work) in events.into_iter().flatten() {
+            let complete = self.unless_troubled(event.is_complete()) == Some(true);
+            assert!(!complete || self.device.oracle.is_safe(&work, None), "promise 7");
+            assert!(complete || self.is_troubled() || self.semaphores.is_used(), "a queue hangs");
+        }
+    }
+
+    fn finish(&mut self) -> fencepool::Stats {
+        self.check_observer();
+        let stats = self.audit();
+        while !self.buffers.is_empty() {
+            self.free(0, 0, crate::op::Exit::Drop);
+        }
+        while !self.reservations.is_empty() {
+            self.release(None, 0);
+        }
+        self.finish_semaphores();
+        self.settle();
+        self.check_whole_budget();
+        self.queues.clear();
+        // A close may have to record events, or meet a fault, before it can end.
+        let closed = (0..3).map(|_| {
+            self.device.sim.complete_all();
+            self.pool.close(Deadline::NOW)
+        });
+        let closed = closed.collect::<Vec<_>>().remove(2);
+        let timed_out = closed.as_ref().is_err_and(|error| error.kind() == ErrorKind::TimedOut);
+        assert!(!timed_out, "promise 5: a pool with no work left does not close: {closed:?}");
+        self.unless_troubled(closed.clone());
+        let left = self.audit();
+        assert_eq!(closed.is_ok(), left.committed_bytes == 0, "{closed:?}, with {left:?}");
+        self.device.plan_fault(None);
+        stats
+    }
+}

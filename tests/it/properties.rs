@@ -1,0 +1,122 @@
+//! Random operations against the oracle, and the same with each driver call failed in turn.
+
+use fencepool::Stats;
+use fencepool_testkit::drive;
+use fencepool_testkit::op::{self, Op, Setup, Shape, WIDTH};
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::test_runner::{RngSeed, TestRunner};
+
+/// Runs `test` on `cases` inputs, always the same ones, and shrinks any that fails. `PROPTEST_CASES`
+/// and `PROPTEST_RNG_SEED` ask for others.
+fn check(cases: u32, adjust: impl Fn(Setup) -> Setup, test: impl Fn(Setup, &[Op])) {
+    let mut config = ProptestConfig {
+        failure_persistence: None,
+        max_shrink_iters: 4000,
+        ..ProptestConfig::default()
+    };
+    if std::env::var_os("PROPTEST_CASES").is_none() {
+        config.cases = cases;
+    }
+    if config.rng_seed == RngSeed::Random {
+        config.rng_seed = RngSeed::Fixed(1);
+    }
+    let records = (any::<[u8; WIDTH]>(), vec(any::<[u8; WIDTH]>(), 0..160));
+    let scripts = records.prop_map(|(setup, ops)| {
+        let setup = adjust(Setup::decode(setup));
+        (setup, ops.into_iter().map(|op| Op::decode(op, setup)).collect::<Vec<_>>())
+    });
+    let result = TestRunner::new(config).run(&scripts, |(setup, ops)| {
+        test(setup, &ops);
+        Ok(())
+    });
+    result.unwrap_or_else(|error| panic!("{error}"));
+}
+
+fn on_pool(setup: Setup, ops: &[Op]) {
+    drive::pool(setup, ops);
+}
+
+#[test]
+fn frontiers_behave_as_maps_do() {
+    let mut random = fastrand::Rng::with_seed(1);
+    drive::frontiers(&(0..6000).map(|_| random.u8(..)).collect::<Vec<_>>());
+}
+
+#[test]
+fn static_pools_keep_their_promises() {
+    check(150, |setup| setup, |setup, ops| _ = drive::arena(setup, ops));
+}
+
+#[test]
+fn static_pools_keep_their_promises_when_timelines_fail() {
+    check(60, |setup| Setup { faults: true, ..setup }, |setup, ops| _ = drive::arena(setup, ops));
+}
+
+#[test]
+fn pools_keep_their_promises() {
+    check(150, |setup| setup, on_pool);
+}
+
+#[test]
+fn pools_keep_their_promises_under_faults() {
+    check(60, |setup| Setup { faults: true, ..setup }, on_pool);
+}
+
+#[test]
+fn pools_and_semaphores_keep_their_promises() {
+    check(40, |setup| Setup { semaphores: true, ..setup }, on_pool);
+}
+
+#[test]
+fn pools_and_semaphores_keep_their_promises_under_faults() {
+    check(40, |setup| Setup { faults: true, semaphores: true, ..setup }, on_pool);
+}
+
+fn script(seed: u64, length: usize, adjust: impl FnOnce(Setup) -> Setup) -> (Setup, Vec<Op>) {
+    let mut random = fastrand::Rng::with_seed(seed);
+    op::decode(&(0..length * WIDTH).map(|_| random.u8(..)).collect::<Vec<_>>(), adjust)
+}
+
+#[test]
+fn random_operations_reach_every_outcome() {
+    let run = |seed| {
+        let (setup, ops) = script(seed, 150, |setup| Setup { faults: seed % 4 == 0, ..setup });
+        drive::pool(setup, &ops).stats
+    };
+    let all: Vec<Stats> = (0..16).map(run).collect();
+    let outcomes: [fn(&Stats) -> u64; 9] = [
+        |stats| stats.reused,
+        |stats| stats.fresh,
+        |stats| stats.needs_wait,
+        |stats| stats.exhausted,
+        |stats| stats.over_budget,
+        |stats| stats.decommits,
+        |stats| stats.waits,
+        |stats| stats.stalls,
+        |stats| stats.quarantined_bytes,
+    ];
+    let totals = outcomes.map(|outcome| all.iter().map(outcome).sum::<u64>());
+    assert!(!totals.contains(&0), "{totals:?}");
+}
+
+#[test]
+fn the_promises_hold_whichever_driver_call_fails() {
+    for (seed, shape) in (0..).zip(Shape::ALL) {
+        let (setup, ops) = script(seed, 24, |setup| Setup {
+            shape,
+            pages: 4,
+            queues: 2,
+            semaphores: seed % 3 == 1,
+            ..setup
+        });
+        let calls = drive::pool(setup, &ops).calls;
+        assert!(calls > 10, "{shape:?} makes only {calls} calls");
+        for after in 0..calls as u16 {
+            for out_of_memory in [false, true] {
+                let ops = [&[Op::Fault { after, out_of_memory }], &ops[..]].concat();
+                assert!(drive::pool(setup, &ops).faulted, "{shape:?}: call {after} of {calls}");
+            }
+        }
+    }
+}
