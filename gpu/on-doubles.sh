@@ -8,13 +8,20 @@ gpu/doubles/build.sh
 export LD_LIBRARY_PATH=$PWD/target/doubles${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
 unset FENCEPOOL_HIP_LIBRARY
 
-cargo test -p fencepool-gpu --test doubles -- --quiet "$@"
+# `--workspace` resolves features as `./tasks test` does, so its build is reused.
+cargo test --workspace --test doubles -- --quiet "$@"
 [ $# -eq 0 ] || exit 0
 
-cargo clippy -p fencepool-gpu --test doubles -- -D warnings
+gpu/bundle.sh --debug
+for backend in cuda hip; do
+    target/gpu-bundle/run.sh "$backend" --quick
+done
+for example in cuda_kernel cuda_pipeline; do
+    "target/debug/examples/$example"
+done
+
+cargo clippy --workspace --test doubles -- -D warnings
 for feature in cuda hip; do
     cargo clippy -p fencepool --features "$feature" -- -D warnings
 done
-for example in cuda_kernel cuda_pipeline; do
-    cargo run --quiet -p fencepool-gpu --example "$example"
-done
+cargo clippy -p fencepool-cli --no-default-features -- -D warnings

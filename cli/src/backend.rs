@@ -35,6 +35,16 @@ pub fn open(name: &str) -> Result<Target> {
             sim.set_pace(Pace::WhenAwaited);
             Ok(Target { device: Device::new(sim.clone()), stamper: None, sim: Some(sim) })
         }
+        #[cfg(feature = "cuda")]
+        "cuda" => gpu(fencepool::backend::cuda::Cuda::new(0)?),
+        #[cfg(feature = "hip")]
+        "hip" => gpu(fencepool::backend::hip::Hip::new(0)?),
         _ => Err(Error::input(format!("the {name} backend is not in this build"))),
     }
+}
+
+#[cfg(any(feature = "cuda", feature = "hip"))]
+fn gpu(backend: impl fencepool::backend::Backend) -> Result<Target> {
+    let stamper = Box::new(crate::verify::GpuStamper::new(&backend)?);
+    Ok(Target { device: Device::new(backend), stamper: Some(stamper), sim: None })
 }

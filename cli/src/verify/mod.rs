@@ -5,6 +5,8 @@
 //! random, so memory that changes hands too early is stamped again under a stream that still has
 //! to check it.
 
+#[cfg(any(feature = "cuda", feature = "hip"))]
+mod gpu;
 mod host;
 mod order;
 mod stamper;
@@ -14,6 +16,8 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use fencepool::Queue;
+#[cfg(any(feature = "cuda", feature = "hip"))]
+pub(crate) use gpu::GpuStamper;
 pub(crate) use host::HostStamper;
 use order::Order;
 pub use stamper::{GRANULE, Stamper, Verdict};
@@ -117,6 +121,8 @@ impl Verifier {
     ) -> Result<()> {
         while Arc::strong_count(&self.fault) > IN_FLIGHT {
             std::thread::sleep(Duration::from_millis(1));
+            // A GPU that has faulted never ends its checks, and says so only when it is called.
+            self.stamper.pause(queue, Duration::ZERO)?;
         }
         self.dawdle(queue, stream)?;
         let Stamped { bytes, row: born, .. } = &self.buffers[buffer as usize];

@@ -25,7 +25,7 @@ pub trait Stamper: Debug {
     /// `bytes` is whole granules of the queue's device, which stay committed until the work is done.
     unsafe fn stamp(&self, queue: &Queue, bytes: Range<u64>, stamp: u32) -> fencepool::Result<()>;
 
-    /// Enqueues comparing those words with `stamp`. `verdict` is called, or dropped on a failure,
+    /// Enqueues comparing those words with `stamp`. Unless the device fails, `verdict` is called
     /// before the queue's later work completes.
     ///
     /// # Errors
@@ -34,7 +34,8 @@ pub trait Stamper: Debug {
     ///
     /// # Safety
     ///
-    /// As for [`stamp`](Self::stamp).
+    /// As for [`stamp`](Self::stamp), and `self` lasts until the work is done. `verdict` calls no
+    /// driver.
     unsafe fn check(
         &self,
         queue: &Queue,

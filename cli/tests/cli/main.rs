@@ -5,6 +5,7 @@
 mod command;
 mod device_log;
 mod docs;
+mod drivers;
 mod fit;
 mod formats;
 mod messy;

@@ -5,5 +5,6 @@ mod contracts;
 mod graphs;
 mod pools;
 mod process;
+mod replay;
 mod rig;
 mod typed;
