@@ -49,8 +49,8 @@ impl<S: Store> Ranges<S> {
             look(&mut self.walk(list, Seek::below(want.size, reach)));
         }
         for hot in self.usable_hot(reach) {
-            look(&mut self.hot_up(hot, want.size));
-            look(&mut self.hot_down(hot, want.size));
+            look(&mut self.hot_walk(hot, want.size, true));
+            look(&mut self.hot_walk(hot, want.size, false));
         }
         best.1
     }
@@ -69,14 +69,5 @@ impl<S: Store> Ranges<S> {
             (self.node(node).start, after.list == HOLES && self.node(after.next).list == EDGE);
         let address = want.within(start, after.start)?;
         Some(((open, after.start - start, start), Spot { node, address }))
-    }
-
-    /// Whether used memory is within reach outside the hot list `own`.
-    pub(super) fn has_rivals(&self, own: u32, reach: &impl Fn(Timeline) -> u64) -> bool {
-        self.usable_hot(reach).any(|hot| hot != own)
-            || (IDLE..self.list_count()).any(|list| {
-                let largest = self.walk(list, Seek::largest(self.reach_in(list, reach)));
-                largest.take(2).any(|index| !self.node(index).fresh)
-            })
     }
 }

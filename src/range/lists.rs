@@ -3,10 +3,7 @@
 use super::node::{FIRST_PENDING, HOT, IDLE, NIL, QUARANTINE};
 use super::tree::Seek;
 use super::{Ranges, Store, Work};
-use crate::timeline::{Frontier, Point, Progress, Timeline};
-
-/// A node of this size or more always keeps its own epoch.
-const SMALL: u64 = 16 << 20;
+use crate::timeline::{Frontier, Progress, Timeline};
 
 /// A tree of free nodes.
 #[derive(Clone, Copy, Debug)]
@@ -53,31 +50,7 @@ impl<S: Store> Ranges<S> {
         self.file(index, death, progress);
     }
 
-    /// Makes `to` the frontier of a hot list, by moving an earlier epoch's nodes to a tree. The small
-    /// nodes of a private list come along instead, unless that would put them behind a gate.
-    fn restamp(&mut self, hot: u32, to: Point, progress: &impl Progress, work: &mut Work) -> bool {
-        if self.hot_point(hot).epoch() < to.epoch() {
-            let stay = if self.is_private(hot) && !progress.is_gated(to) { SMALL } else { 0 };
-            if self.cool(hot, stay, progress, work) {
-                self.set_hot_point(hot, to);
-            }
-        }
-        self.hot_point(hot) == to
-    }
-
-    /// Moves the nodes of `size` and more out of a hot list, and returns whether that is done.
-    fn cool(&mut self, hot: u32, size: u64, progress: &impl Progress, work: &mut Work) -> bool {
-        while let Some(index) = self.hot_largest(hot).filter(|&index| self.size(index) >= size) {
-            if !work.spend() {
-                return false;
-            }
-            self.refile(index, progress);
-            self.note_rival(hot);
-        }
-        true
-    }
-
-    fn refile(&mut self, index: u32, progress: &impl Progress) {
+    pub(super) fn refile(&mut self, index: u32, progress: &impl Progress) {
         self.leave(index);
         let death = self.take_death(index);
         self.file(index, death, progress);
@@ -191,7 +164,8 @@ impl<S: Store> Ranges<S> {
     /// quarantine. Returns whether anything moved.
     pub fn harvest(&mut self, progress: &impl Progress, work: &mut Work) -> bool {
         let before = *work;
-        for hot in 0..self.store.hot().len() as u32 {
+        for hot in self.hot_lists() {
+            self.sweep_crumbs(hot);
             let point = self.hot_point(hot);
             if progress.is_complete(point) || progress.has_failed(point.timeline()) {
                 self.cool(hot, 0, progress, work);

@@ -18,9 +18,11 @@
 //! it may use, and its birth is their join.
 //!
 //! One shortcut is stricter. While nobody else has had a use for a queue's frees, its small hot nodes
-//! move up to each new epoch, instead of to a tree where they could not merge with later frees.
+//! move up to each new epoch, instead of to a tree where they could not merge with later frees, and
+//! small idle nodes join them.
 #![forbid(unsafe_code)]
 
+mod bins;
 mod carve;
 mod fit;
 mod hot;
@@ -32,6 +34,7 @@ mod runs;
 mod search;
 mod survey;
 mod tree;
+mod warmth;
 
 pub use carve::Claim;
 pub use hot::Hot;

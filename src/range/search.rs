@@ -92,6 +92,7 @@ impl<S: Store> Ranges<S> {
         let from = thorough.unwrap_or(Cursor::START);
         // An allowance of its own, so that a search which takes all the work cannot starve it.
         let mut thrift = *work;
+        self.hot_lists().for_each(|hot| self.sweep_crumbs(hot));
         loop {
             let spot = match self.find(want, reach, thorough, progress, work) {
                 Ok(Some(spot)) => spot,
@@ -103,6 +104,9 @@ impl<S: Store> Ranges<S> {
             };
             if let Some(claim) = self.reserve(spot, want.size) {
                 self.note_demand(Some(&claim.birth), reach);
+                if !work.is_capped() {
+                    self.warm(reach, progress);
+                }
                 return Search::Found(claim);
             }
             let keep = self.node(spot.node).start..spot.address + want.size;
@@ -152,7 +156,7 @@ impl<S: Store> Ranges<S> {
     }
 
     pub(super) fn usable_hot(&self, reach: &impl Fn(Timeline) -> u64) -> impl Iterator<Item = u32> {
-        (0..self.store.hot().len() as u32).filter(move |&hot| self.hot_is_usable(hot, reach))
+        self.hot_lists().filter(move |&hot| self.hot_is_usable(hot, reach))
     }
 
     fn hot_is_usable(&self, hot: u32, reach: &impl Fn(Timeline) -> u64) -> bool {

@@ -28,7 +28,7 @@ pub struct Pending {
 
 impl<S: Store> Ranges<S> {
     pub fn totals(&self) -> Totals {
-        let hot = 0..self.store.hot().len() as u32;
+        let hot = self.hot_lists();
         let trees = FIRST_PENDING..self.list_count();
         let largest = (IDLE..self.list_count())
             .filter_map(|list| self.walk(list, Seek::largest([u64::MAX; 2])).next())
@@ -51,7 +51,7 @@ impl<S: Store> Ranges<S> {
     /// Reports what each list waits for. A caller that does this, then searches without moving a
     /// node, and then arms these points, is woken for everything that its search did not see.
     pub fn pending(&self, progress: &impl Progress, mut visit: impl FnMut(Pending)) {
-        for hot in (0..self.store.hot().len() as u32).filter(|&hot| self.hot_bytes(hot) != 0) {
+        for hot in self.hot_lists().filter(|&hot| self.hot_bytes(hot) != 0) {
             let next = self.hot_point(hot);
             visit(Pending { next, last: next.epoch(), bytes: self.hot_bytes(hot) });
         }
