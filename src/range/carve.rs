@@ -20,6 +20,8 @@ impl<S: Store> Ranges<S> {
     /// Reserves `size` bytes at `spot`, unless there are no nodes for what is left on either side.
     pub(super) fn reserve(&mut self, spot: Spot, size: u64) -> Option<Claim> {
         let claim = self.carve(spot, size)?;
+        let now = self.handed_out;
+        self.node_mut(claim.index).set_born(now);
         self.handed_out += 1;
         self.live += 1;
         self.live_bytes += size;

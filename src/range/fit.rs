@@ -27,7 +27,7 @@ impl<S: Store> Ranges<S> {
         let Some(mut best) = self.rank(first.node, want, reach) else { return first };
         let alone = best.0 == (false, self.size(first.node), self.node(first.node).start);
         if alone && (best.0.1 == want.size || best.0.1 < SLIGHT) {
-            return first;
+            return best.1;
         }
         let mut look = |nodes: &mut dyn Iterator<Item = u32>| {
             for index in nodes.take(GLANCE as usize) {
@@ -67,7 +67,10 @@ impl<S: Store> Ranges<S> {
         let after = self.node(self.node(self.extend(index, true, reach, &mut steps)).next);
         let (start, open) =
             (self.node(node).start, after.list == HOLES && self.node(after.next).list == EDGE);
-        let address = want.within(start, after.start)?;
+        let mut address = want.within(start, after.start)?;
+        if self.by_age && after.is_older(self.node(self.node(node).prev), self.handed_out) {
+            address = (after.start - want.size) & !(want.alignment - 1);
+        }
         Some(((open, after.start - start, start), Spot { node, address }))
     }
 }

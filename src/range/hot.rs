@@ -51,9 +51,42 @@ impl Hot {
         Some(index)
     }
 
-    /// Cuts `size` bytes from a node in the bins.
+    /// A crumb, if one serves. A large request has them swept, lest one split the range it fits best.
     #[inline(always)]
-    fn take(&mut self, nodes: &mut [Node], list: u32, size: u64, spares: &mut u32) -> Option<u32> {
+    fn crumb_for(
+        &mut self,
+        nodes: &mut [Node],
+        list: u32,
+        size: u64,
+        spares: &mut u32,
+    ) -> Option<u32> {
+        if size == CRUMB {
+            return self.pop_crumb();
+        }
+        if size * u64::from(self.crumb_count.min(1)) >= LARGE {
+            self.sweep(nodes, list, spares);
+        }
+        None
+    }
+
+    #[inline(never)]
+    fn sweep(&mut self, nodes: &mut [Node], list: u32, spares: &mut u32) {
+        while let Some(index) = self.pop_crumb() {
+            self.insert(nodes, list, index, spares);
+        }
+    }
+
+    /// Cuts `size` bytes from a node in the bins: from its start, or given the time `now`, from the
+    /// end that has the older neighbour.
+    #[inline(always)]
+    fn take(
+        &mut self,
+        nodes: &mut [Node],
+        list: u32,
+        size: u64,
+        spares: &mut u32,
+        now: Option<u64>,
+    ) -> Option<u32> {
         let (index, spare) = (self.bins.choose(nodes, size), *spares);
         if index == NIL || spare == NIL {
             return None;
@@ -69,6 +102,19 @@ impl Hot {
         }
         self.bins.pull(nodes, left, right, rank.into());
 
+        self.bytes -= size;
+        if let Some(now) = now
+            && rest != 0
+            && nodes[next as usize].is_older(&nodes[prev as usize], now)
+        {
+            *spares = nodes[spare as usize].next;
+            nodes[spare as usize] =
+                Node { start: start + rest, prev: index, next, list: LIVE, ..Node::BLANK };
+            (nodes[index as usize].next, nodes[next as usize].prev) = (spare, spare);
+            self.bins.push(nodes, index, bin_of(rest));
+            return Some(spare);
+        }
+
         let split = rest != 0;
         let (tail, after) = (select(split, spare, NIL), select(split, spare, next));
         *spares = select(split, nodes[spare as usize].next, spare);
@@ -79,7 +125,6 @@ impl Hot {
         let node = &mut nodes[index as usize];
         (node.next, node.list) = (after, LIVE);
         self.bins.push(nodes, tail, bin_of(rest));
-        self.bytes -= size;
         Some(index)
     }
 
@@ -114,15 +159,22 @@ impl<S: Store> Ranges<S> {
         let list = self.store.hot_of(timeline)?;
         let (nodes, lists) = self.store.hot_mut();
         let hot = lists.get_mut(list as usize)?;
-        let crumb = if size == CRUMB { hot.pop_crumb() } else { None };
-        let index = match crumb {
+        let index = match hot.crumb_for(nodes, list, size, &mut self.spare) {
             Some(index) => index,
-            None => hot.take(nodes, list, size, &mut self.spare)?,
+            None => hot.take(
+                nodes,
+                list,
+                size,
+                &mut self.spare,
+                self.by_age.then_some(self.handed_out),
+            )?,
         };
+        let node = &mut nodes[index as usize];
+        node.set_born(self.handed_out);
         self.handed_out += 1;
         self.live += 1;
         self.live_bytes += size;
-        Some((index, nodes[index as usize].start))
+        Some((index, node.start))
     }
 
     /// Takes back a reservation of `size` bytes, if `death` is the frontier of a hot list.
@@ -149,8 +201,9 @@ impl<S: Store> Ranges<S> {
 
     /// Makes a hot list's crumbs free nodes like the rest, which any search can see.
     pub(super) fn sweep_crumbs(&mut self, list: u32) {
-        while let Some(index) = self.hot_mut(list).and_then(Hot::pop_crumb) {
-            self.hot_insert(list, index);
+        let (nodes, lists) = self.store.hot_mut();
+        if let Some(hot) = lists.get_mut(list as usize).filter(|hot| hot.crumb_count != 0) {
+            hot.sweep(nodes, list, &mut self.spare);
         }
     }
 

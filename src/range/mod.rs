@@ -64,6 +64,9 @@ pub struct Ranges<S> {
     thrift: Cursor,
     /// Counts the times that a node was put in a list for some timelines.
     moves: u64,
+    /// A range goes at the end of its gap that has the older neighbour, not at the start. Fewer pages
+    /// are then partly used, but more addresses are, so this pays only where pages are given back.
+    by_age: bool,
     handed_out: u64,
     live: u64,
     live_bytes: u64,
@@ -80,6 +83,7 @@ impl<S: Store> Ranges<S> {
             spare: NIL,
             thrift: Cursor::START,
             moves: 0,
+            by_age: false,
             handed_out: 0,
             live: 0,
             live_bytes: 0,
@@ -87,6 +91,11 @@ impl<S: Store> Ranges<S> {
         };
         *ranges.node_mut(RING) = Node { prev: RING, next: RING, list: EDGE, ..Node::BLANK };
         ranges
+    }
+
+    #[cfg(feature = "std")]
+    pub fn placing_by_age(self, by_age: bool) -> Self {
+        Self { by_age, ..self }
     }
 
     /// Adds a slab, and returns the one node that covers it. It is all idle, or all a hole.

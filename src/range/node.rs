@@ -28,7 +28,7 @@ pub struct Node {
     pub(super) start: u64,
     pub(super) prev: u32,
     pub(super) next: u32,
-    /// Children in a tree; neighbours in a hot bin.
+    /// Children in a tree; neighbours in a hot bin. While it is live, `left` says since when.
     pub(super) left: u32,
     pub(super) right: u32,
     pub(super) list: u32,
@@ -49,6 +49,23 @@ impl Node {
         rank: 0,
         fresh: false,
     };
+
+    /// `now` counts hand-outs. Ages wrap, which at worst makes a poor choice of place.
+    #[inline(always)]
+    pub(super) fn set_born(&mut self, now: u64) {
+        self.left = now as u32;
+    }
+
+    /// Whether this is live, and likely to stay in the way for longer than `other`.
+    #[inline(always)]
+    pub(super) fn is_older(&self, other: &Self, now: u64) -> bool {
+        let age = |node: &Self| match node.list {
+            LIVE => (now as u32).wrapping_sub(node.left),
+            EDGE => u32::MAX,
+            _ => 0,
+        };
+        self.list == LIVE && age(self) > age(other)
+    }
 }
 
 /// The metadata's home: vectors that grow, or memory that the caller supplied.

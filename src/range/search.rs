@@ -133,9 +133,10 @@ impl<S: Store> Ranges<S> {
         let mut certain = false;
         if !work.is_capped() {
             (spot, certain) = match spot {
-                Some(first) => (Some(self.tighten(first, want, reach)), true),
+                Some(first) => (Some(first), true),
                 None => self.best_run(want, reach),
             };
+            spot = spot.map(|first| self.tighten(first, want, reach));
         }
         match thorough {
             _ if spot.is_some() || certain => Ok(spot),

@@ -150,9 +150,9 @@ impl PoolBuilder {
         let tight =
             page.is_some_and(|page| (PAGES_TO_SPARE_ONE * page..u64::MAX).contains(&self.budget));
         let apart = if is_heap && tight { SMALL } else { 0 };
-        let heaps =
-            (0..shards << u32::from(apart != 0)).map(|_| part(Shape::heap(false), page, false));
-        let parts = heaps.chain([part(Shape::heap(true), None, true)]).collect();
+        let heaps = (0..shards << u32::from(apart != 0))
+            .map(|_| part(Shape::heap(false, tight), page, false));
+        let parts = heaps.chain([part(Shape::heap(true, false), None, true)]).collect();
         Ok(Group { capabilities, policy, parts, shards, apart: AtomicU64::new(apart) })
     }
 

@@ -50,10 +50,10 @@ pub struct Part {
 }
 
 impl Shape {
-    pub fn heap(dedicated: bool) -> Self {
+    pub fn heap(dedicated: bool, by_age: bool) -> Self {
         let cells = SharedCells::default();
         let ranges = Ranges::new(Growing::new(cells.clone(), !dedicated), GRANULE);
-        Self::Heap(Heap::new(ranges, cells, u64::MAX))
+        Self::Heap(Heap::new(ranges.placing_by_age(by_age), cells, u64::MAX))
     }
 
     pub fn blocks(blocks: Box<[Block]>, stride: u64) -> Self {
