@@ -28,8 +28,8 @@ pub use sync::{Deadline, Lock, Notification, Platform, Token};
 pub use timeline::{Frontier, Point, Timeline};
 #[cfg(feature = "std")]
 pub use {
-    buffer::{Buffer, Resolved},
-    pool::{Device, Footprint, Member, Pool, PoolBuilder, SlabPolicy},
+    buffer::{Buffer, Handle, Resolved},
+    pool::{Device, Footprint, Member, Pool, PoolBuilder, Recording, SlabPolicy},
     queue::{Enqueue, Event, Queue},
     sync::Os,
     timeline::semaphore::{Callback, Compatibility, Semaphore, Timepoint, Timepoints, Wait},

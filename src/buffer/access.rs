@@ -8,7 +8,8 @@
 use std::ptr::NonNull;
 
 use super::shared::Uses;
-use super::{Buffer, Shared};
+use super::{Buffer, Handle, Shared};
+use crate::backend::Slab;
 use crate::timeline::Table;
 use crate::{Access, Deadline, Error, ErrorKind, Result};
 
@@ -35,7 +36,10 @@ impl Uses {
 }
 
 /// The way to a buffer's bytes. It does not keep them alive.
-pub struct Bytes(NonNull<[u8]>);
+pub enum Bytes {
+    Known(NonNull<[u8]>),
+    Transient { handle: Handle, offset: u64, len: u64 },
+}
 
 // SAFETY: it only names the bytes, and whoever touches them answers for that.
 unsafe impl Send for Bytes {}
@@ -43,8 +47,24 @@ unsafe impl Send for Bytes {}
 impl Bytes {
     /// Only after the buffer's birth.
     pub fn get(&self) -> Result<NonNull<[u8]>> {
-        Ok(self.0)
+        match *self {
+            Self::Known(bytes) => Ok(bytes),
+            Self::Transient { ref handle, offset, len } => {
+                bytes_at(handle.memory_in_order()?.map(|(slab, at)| (slab, at + offset)), len)
+            }
+        }
     }
+}
+
+/// `place` is where a buffer of `len` bytes lies, if it has memory.
+fn bytes_at(place: Option<(Slab, u64)>, len: u64) -> Result<NonNull<[u8]>> {
+    let Some((slab, offset)) = place else {
+        return Ok(NonNull::slice_from_raw_parts(NonNull::dangling(), 0));
+    };
+    let hidden = Error::fixed(ErrorKind::Unsupported, "the CPU cannot see this buffer's memory");
+    // SAFETY: the buffer lies in the slab, all of which is in the address space.
+    let first = unsafe { slab.host_pointer().ok_or(hidden)?.add(offset as usize) };
+    Ok(NonNull::slice_from_raw_parts(first, len as usize))
 }
 
 impl Buffer {
@@ -94,14 +114,10 @@ impl Buffer {
     }
 
     pub(crate) fn bytes(&self) -> Result<Bytes> {
-        let Some((slab, offset)) = self.locate() else {
-            return Ok(Bytes(NonNull::slice_from_raw_parts(NonNull::dangling(), 0)));
-        };
-        let hidden =
-            Error::fixed(ErrorKind::Unsupported, "the CPU cannot see this buffer's memory");
-        // SAFETY: the buffer lies in the slab, all of which is in the address space.
-        let first = unsafe { slab.host_pointer().ok_or(hidden)?.add(offset as usize) };
-        Ok(Bytes(NonNull::slice_from_raw_parts(first, self.len as usize)))
+        match self.transient().cloned() {
+            Some(handle) => Ok(Bytes::Transient { handle, offset: self.offset(), len: self.len }),
+            None => bytes_at(self.locate(), self.len).map(Bytes::Known),
+        }
     }
 
     /// Whether some byte is in both.

@@ -2,8 +2,7 @@
 
 use std::sync::Arc;
 
-use super::Buffer;
-use super::shared::Backing;
+use super::{Backing, Buffer, Handle};
 use crate::backend::Slab;
 use crate::{Access, Device, Properties, Result, Timeline};
 
@@ -19,6 +18,13 @@ pub enum Resolved {
         /// The place of the buffer's first byte in it.
         offset: u64,
     },
+    /// The buffer is transient. They start at `offset` from the address that work reads in `handle`.
+    Handle {
+        /// Where the address of the allocation is found.
+        handle: Handle,
+        /// The place of the buffer's first byte in the allocation.
+        offset: u64,
+    },
     /// The buffer was allocated empty, and has no memory.
     Empty,
 }
@@ -26,9 +32,10 @@ pub enum Resolved {
 impl Buffer {
     /// Where the bytes are. This is how a backend without addresses names them.
     pub fn resolve(&self) -> Resolved {
-        match self.locate() {
-            Some((slab, offset)) => Resolved::Memory { slab, offset },
-            None => Resolved::Empty,
+        match (self.transient(), self.locate()) {
+            (Some(handle), _) => Resolved::Handle { handle: handle.clone(), offset: self.offset() },
+            (_, Some((slab, offset))) => Resolved::Memory { slab, offset },
+            _ => Resolved::Empty,
         }
     }
 
@@ -50,6 +57,7 @@ impl Buffer {
         let shared = self.shared();
         match &shared.backing {
             Backing::External(external) => external.slab.size(),
+            Backing::Transient(transient) => transient.size,
             _ => shared.part().map_or(0, |part| part.reserved_for(shared.len)),
         }
     }
@@ -60,6 +68,7 @@ impl Buffer {
         let shared = self.shared();
         match &shared.backing {
             Backing::External(external) => external.properties,
+            Backing::Transient(transient) => transient.properties,
             _ => shared.part().map_or(Properties::ANY, |part| part.memory.properties()),
         }
     }

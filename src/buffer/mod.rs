@@ -8,6 +8,7 @@ mod describe;
 mod external;
 mod raw;
 mod shared;
+mod transient;
 
 use std::fmt;
 use std::sync::{Arc, OnceLock};
@@ -16,6 +17,8 @@ pub(crate) use access::Bytes;
 pub use describe::Resolved;
 pub(crate) use external::{External, defer};
 pub(crate) use shared::{Backing, Shared};
+pub use transient::Handle;
+pub(crate) use transient::{Transient, Unbound};
 
 use crate::Reservation;
 use crate::pool::Lease;
@@ -52,8 +55,8 @@ impl Buffer {
         Self { lease, birth, home, address, len, shared: OnceLock::new() }
     }
 
-    /// The device address of the first byte; 0 for an empty buffer. On a backend without addresses
-    /// it means nothing.
+    /// The device address of the first byte; 0 for an empty buffer. It means nothing on a backend
+    /// without addresses, or for a transient buffer: see [`resolve`](Self::resolve).
     #[inline]
     pub fn address(&self) -> u64 {
         self.address

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::External;
+use super::{External, Transient};
 use crate::Access;
 use crate::backend::Slab;
 use crate::pool::{Lease, Part, Site};
@@ -13,6 +13,7 @@ use crate::timeline::{Frontier, Point, Slot, Table, Timeline};
 pub enum Backing {
     Pooled(Lease),
     External(Box<External>),
+    Transient(Box<Transient>),
 }
 
 pub struct Shared {
@@ -34,6 +35,8 @@ pub struct Uses {
     /// The death frontier so far. It names every user and the home queue, so that completing it
     /// needs no room (promise 6).
     death: Frontier,
+    /// For a transient buffer: room for the death frontier of its handle.
+    twin: Option<Frontier>,
     /// The last closure that was given the bytes. Each is ordered after the one before.
     pub last_access: Point,
     /// The CPU has the bytes, or is waiting for them.
@@ -50,6 +53,7 @@ impl Uses {
     /// Adds one point to the death frontier, and no later work of its timeline.
     pub fn keep_until(&mut self, point: Point) {
         self.death.insert(point);
+        self.twin.iter_mut().for_each(|twin| twin.insert(point));
     }
 
     pub(super) fn users(&self) -> impl Iterator<Item = Timeline> {
@@ -71,6 +75,7 @@ impl Shared {
         let uses = Mutex::new(Uses {
             users: Frontier::new(),
             death: birth.into(),
+            twin: matches!(backing, Backing::Transient(_)).then(|| birth.into()),
             last_access: birth,
             borrowed: false,
             access: Access::all(),
@@ -87,22 +92,24 @@ impl Shared {
         match &self.backing {
             // SAFETY: the lease is released only when this is dropped.
             Backing::Pooled(lease) => unsafe { lease.part() },
-            Backing::External(_) => None,
+            _ => None,
         }
     }
 
     pub(super) fn site(&self) -> Option<&Arc<Site>> {
         match &self.backing {
             Backing::External(external) => Some(&external.site),
-            _ => self.part().map(|part| &part.site),
+            Backing::Transient(transient) => Some(&transient.site),
+            Backing::Pooled(_) => self.part().map(|part| &part.site),
         }
     }
 
-    /// The slab that the allocation lies in, and its offset there.
+    /// The slab that the allocation lies in, and its offset there. A transient one has a handle.
     pub(super) fn locate(&self) -> Option<(Slab, u64)> {
         match &self.backing {
             Backing::Pooled(_) => self.part()?.locate(self.address),
             Backing::External(external) => Some((external.slab, 0)),
+            Backing::Transient(_) => None,
         }
     }
 
@@ -147,10 +154,15 @@ impl Drop for Shared {
         let mut uses = self.uses.lock();
         let mut death = std::mem::take(&mut uses.death);
         self.until_now(&mut death, &uses.users, self.freed_at_home.load(Relaxed));
-        match &self.backing {
+        match &mut self.backing {
             // SAFETY: this owns the lease.
-            Backing::Pooled(lease) => unsafe { lease.release(death) },
+            Backing::Pooled(lease) => unsafe { lease.release_shared(death) },
             Backing::External(external) => external.release(death),
+            Backing::Transient(transient) => {
+                let mut twin = uses.twin.take().unwrap_or_default();
+                twin.rewrite(|point| death.epoch(point.timeline()));
+                transient.release(death, twin);
+            }
         }
     }
 }

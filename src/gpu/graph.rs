@@ -37,8 +37,8 @@ pub(super) struct Kept {
     private: BTreeMap<(u64, u64), (Buffer, Request)>,
     /// What it uses besides.
     borrowed: Vec<Buffer>,
-    /// The addresses of both. A second handle would keep a private buffer from reuse.
-    addresses: HashSet<u64>,
+    /// Which allocations both are. A second handle would keep a private buffer from reuse.
+    allocations: HashSet<usize>,
     pub preludes: Vec<Prelude>,
 }
 
@@ -108,10 +108,15 @@ pub(super) fn alloc(kept: &Mutex<Kept>, queue: &Queue, request: Request) -> Resu
     let buffer = queue.alloc(request)?;
     if !buffer.is_empty() {
         let kept = &mut *kept.lock();
-        kept.addresses.insert(buffer.address());
+        kept.allocations.insert(identity(&buffer));
         kept.private.insert((buffer.len(), buffer.address()), (buffer.clone(), request));
     }
     Ok(buffer)
+}
+
+/// An address would not do: transient buffers have none.
+fn identity(buffer: &Buffer) -> usize {
+    Arc::as_ptr(buffer.shared()).addr()
 }
 
 impl Kept {
@@ -128,7 +133,7 @@ impl Kept {
     }
 
     pub fn keep(&mut self, buffer: &Buffer) {
-        if !buffer.is_empty() && self.addresses.insert(buffer.address()) {
+        if !buffer.is_empty() && self.allocations.insert(identity(buffer)) {
             self.borrowed.push(buffer.clone());
         }
     }

@@ -32,27 +32,45 @@ impl Queue {
 
     #[cold]
     fn alloc_slowly(&self, pool: &Pool, request: Request) -> Result<Buffer> {
-        pool.core.block(&request, |turn| self.try_alloc(pool, request, turn))
+        let reservation =
+            pool.core.block(&request, |turn| self.try_reserve(pool, request, turn))?;
+        Ok(self.buffer_of(reservation, request.size))
     }
 
-    /// One try. If the turn is a blocked one, whatever could change a refusal signals the pool.
-    pub(super) fn try_alloc(
+    /// As [`alloc`](Self::alloc), but the task waits for room, and not the thread. It runs on any
+    /// executor. Dropping the future loses nothing, since only the poll that ends it takes memory.
+    ///
+    /// The pool's time-out starts at the first poll. A poll may call the driver, to grow the pool.
+    /// The waker is called by the pool's thread `fencepool-alloc`, which lives while any such request
+    /// waits. In a [fair](crate::PoolBuilder::fair) pool, a future that is no longer polled keeps its
+    /// place in the line until it is dropped.
+    ///
+    /// # Errors
+    ///
+    /// As for `alloc`.
+    pub async fn alloc_async(&self, request: impl Into<Request>) -> Result<Buffer> {
+        let (pool, request) = (&self.pool, request.into());
+        let reservation = pool.core.suspend(&request, |turn| self.try_reserve(pool, request, turn));
+        Ok(self.buffer_of(reservation.await?, request.size))
+    }
+
+    /// One try, for a range that the queue is then ordered after. If the turn is a blocked one,
+    /// whatever could change a refusal signals the pool.
+    pub(super) fn try_reserve<'p>(
         &self,
-        pool: &Pool,
+        pool: &'p Pool,
         request: Request,
         turn: &Turn,
-    ) -> Result<Result<Buffer, Refusal>> {
+    ) -> Result<Result<Reservation<'p>, Refusal>> {
         let device_wait = request.device_wait.or(Some(DeviceWait::AfterGrowth));
         let answer = self.attempt(pool, Request { device_wait, ..request }, 1, turn)?;
         let refusal = answer.refusal();
         Ok(match answer.outcome {
-            Outcome::Reused(reservation) | Outcome::Fresh(reservation) => {
-                Ok(self.buffer_of(reservation, request.size))
-            }
+            Outcome::Reused(reservation) | Outcome::Fresh(reservation) => Ok(reservation),
             Outcome::NeedsWait(reservation) => {
                 // If the wait is off, dropping the reservation signals, which brings the next try.
                 match self.try_order_after(reservation.frontier(), &pool.core.tally)? {
-                    true => Ok(self.buffer_of(reservation, request.size)),
+                    true => Ok(reservation),
                     false => Err(Refusal::MOMENTARY),
                 }
             }
@@ -69,20 +87,40 @@ impl Queue {
     /// asked of a member that is not fixed, and [`Invalid`](crate::ErrorKind::Invalid) if they are
     /// empty.
     pub fn alloc_many(&self, request: impl Into<Request>, count: u64) -> Result<Vec<Buffer>> {
-        let request = Request { device_wait: None, ..request.into() };
+        let request = request.into();
+        self.pool.core.block(&request, |turn| self.try_many(request, count, turn))
+    }
+
+    /// [`alloc_many`](Self::alloc_many) as a future, like [`alloc_async`](Self::alloc_async).
+    ///
+    /// # Errors
+    ///
+    /// As for `alloc_many`.
+    pub async fn alloc_many_async(
+        &self,
+        request: impl Into<Request>,
+        count: u64,
+    ) -> Result<Vec<Buffer>> {
+        let request = request.into();
+        self.pool.core.suspend(&request, |turn| self.try_many(request, count, turn)).await
+    }
+
+    fn try_many(
+        &self,
+        request: Request,
+        count: u64,
+        turn: &Turn,
+    ) -> Result<Result<Vec<Buffer>, Refusal>> {
         match (count, request.size) {
-            (0, _) => return Ok(Vec::new()),
+            (0, _) => return Ok(Ok(Vec::new())),
             (_, 0) => return Err(crate::Error::invalid("the blocks asked for are empty")),
             _ => {}
         }
-        self.pool.core.block(&request, |turn| {
-            let answer = self.attempt(&self.pool, request, count, turn)?;
-            let refusal = answer.refusal();
-            let all = answer.outcome.ready().map(|first| [first].into_iter().chain(answer.more));
-            Ok(all
-                .map(|all| all.map(|each| self.buffer_of(each, request.size)).collect())
-                .ok_or(refusal))
-        })
+        let answer =
+            self.attempt(&self.pool, Request { device_wait: None, ..request }, count, turn)?;
+        let refusal = answer.refusal();
+        let all = answer.outcome.ready().map(|first| [first].into_iter().chain(answer.more));
+        Ok(all.map(|all| all.map(|it| self.buffer_of(it, request.size)).collect()).ok_or(refusal))
     }
 
     fn attempt<'p>(
@@ -104,9 +142,14 @@ impl Queue {
 
     /// The queue is ordered after the reservation's birth, so its open epoch stands for that.
     pub(super) fn buffer_of(&self, reservation: Reservation<'_>, len: u64) -> Buffer {
-        let address = reservation.address();
+        let (address, (lease, _)) = (reservation.address(), Lease::new(reservation));
         // SAFETY: the lease takes over from the reservation.
-        unsafe { Buffer::new(Lease::new(reservation).0, address, len, self.now(), self.slot) }
+        let buffer = unsafe { Buffer::new(lease, address, len, self.now(), self.slot) };
+        // SAFETY: the buffer has the lease.
+        if unsafe { lease.is_recorded() } {
+            buffer.shared();
+        }
+        buffer
     }
 
     /// Frees `buffer` in this queue's order: work enqueued here so far may still use it.

@@ -86,12 +86,28 @@ impl<'a> Enqueue<'a> {
     /// Those of [`Queue::alloc`], [`Queue::wait`] and [`Queue::record`]. A request that can never
     /// succeed enqueues no wait.
     pub fn alloc(self, request: impl Into<Request>) -> Result<Buffer> {
-        let request = request.into();
+        self.alloc_by(Queue::alloc_in, request.into())
+    }
+
+    /// As [`Queue::alloc_transient`].
+    ///
+    /// # Errors
+    ///
+    /// Those of that call, and otherwise as for [`alloc`](Self::alloc).
+    pub fn alloc_transient(self, request: impl Into<Request>) -> Result<Buffer> {
+        self.alloc_by(Queue::transient_in, request.into())
+    }
+
+    fn alloc_by(
+        self,
+        alloc: impl FnOnce(&Queue, &Pool, Request) -> Result<Buffer>,
+        request: Request,
+    ) -> Result<Buffer> {
         if !self.waits.is_empty() {
-            self.pool.conform(request)?;
+            self.pool.core.describe(&request)?;
             self.wait()?;
         }
-        let buffer = self.queue.alloc_in(self.pool, request)?;
+        let buffer = alloc(self.queue, self.pool, request)?;
         self.finish().map(|()| buffer)
     }
 

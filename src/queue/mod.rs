@@ -8,6 +8,7 @@ mod order;
 mod semaphore;
 mod submit;
 mod track;
+mod transient;
 
 use std::fmt;
 use std::sync::Arc;
@@ -17,6 +18,7 @@ pub use event::Event;
 pub use track::Track;
 
 use crate::backend::Stream;
+use crate::sync::shim::Mutex;
 use crate::timeline::{Frontier, Point, Slot, Timeline};
 use crate::{Deadline, Device, Pool, Result};
 
@@ -35,6 +37,7 @@ pub struct Queue {
     pool: Pool,
     track: Arc<Track>,
     stream: Arc<dyn Stream>,
+    gate: Mutex<transient::Gate>,
 }
 
 impl Pool {
@@ -56,7 +59,15 @@ impl Pool {
     pub fn queue_on(&self, stream: Arc<dyn Stream>) -> Result<Queue> {
         let track = Track::start(stream.clone())?;
         let (timeline, slot, lane) = (track.timeline, track.slot, self.core.next_lane());
-        Ok(Queue { timeline, slot, lane, pool: self.clone(), track, stream })
+        Ok(Queue {
+            timeline,
+            slot,
+            lane,
+            pool: self.clone(),
+            track,
+            stream,
+            gate: Mutex::default(),
+        })
     }
 }
 

@@ -23,7 +23,9 @@ impl Queue {
                 "captured work has not run, so no event can mark it",
             ));
         }
-        self.track.record().map(Event)
+        let (closed, core) = (self.track.record()?, &self.pool.core);
+        core.trace(|trace| trace.record(self.timeline, closed.point));
+        Ok(Event { closed, traced_by: core.is_recording().then(|| Arc::downgrade(core)) })
     }
 
     /// Orders all later work after `event`, and after everything that `event` is ordered after. The
@@ -34,7 +36,8 @@ impl Queue {
     /// The error of either queue if it has failed, or the driver's.
     pub fn wait(&self, event: &Event) -> Result<()> {
         self.slot.check()?;
-        if self.is_after(event.point())? { Ok(()) } else { self.track.follow(&event.0) }
+        self.pool.core.trace(|trace| trace.wait(self.timeline, event.point()));
+        if self.is_after(event.point())? { Ok(()) } else { self.track.follow(&event.closed) }
     }
 
     /// Lets this queue's later work use `buffer`: orders it after the buffer's birth, and keeps the
@@ -73,6 +76,7 @@ impl Queue {
     /// Orders later work after a point on another timeline, because the user asked.
     pub(crate) fn order_after(&self, point: Point) -> Result<()> {
         self.slot.check()?;
+        self.pool.core.trace(|trace| trace.wait(self.timeline, point));
         if point.timeline().kind() == Some(Kind::Semaphore)
             && let Some(timepoint) = Timepoint::of(point)
             && !self.is_after(point)?

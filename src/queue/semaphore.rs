@@ -108,6 +108,7 @@ impl Queue {
     /// depends on one that has not.
     pub fn wait_for(&self, timepoint: &Timepoint) -> Result<()> {
         self.may(timepoint, Compatibility::DEVICE_WAIT)?;
+        self.pool.core.trace(|trace| trace.wait(self.timeline, timepoint.point()));
         self.order_after_value(timepoint)
     }
 
@@ -137,6 +138,7 @@ impl Queue {
                 break closed;
             }
         };
+        self.pool.core.trace(|trace| trace.record(self.timeline, timepoint.point()));
         let (shared, value, point) = (Arc::downgrade(shared), *value, closed.point);
         closed.marker.clone().notify(Box::new(move |outcome| {
             publish(point, &outcome);

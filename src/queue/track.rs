@@ -242,7 +242,8 @@ impl Track {
         }
     }
 
-    fn notify(slot: &'static Slot, closed: &Closed, then: impl FnOnce() + Send + 'static) {
+    /// Publishes how an epoch ends, and then calls `then`.
+    pub fn notify(slot: &'static Slot, closed: &Closed, then: impl FnOnce() + Send + 'static) {
         let epoch = closed.point.epoch();
         closed.marker.clone().notify(Box::new(move |result| {
             match result {

@@ -138,3 +138,13 @@ impl<'scope, T: Send + 'scope> Blocked<'scope, T> {
         result
     }
 }
+
+/// Waits for another thread to make `condition` true.
+#[track_caller]
+pub fn until(mut condition: impl FnMut() -> bool) {
+    let deadline = patience();
+    while !condition() {
+        assert!(Deadline::after(Duration::ZERO) < deadline, "it never came to that");
+        thread::sleep(Duration::from_micros(200));
+    }
+}

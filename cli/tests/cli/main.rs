@@ -9,6 +9,7 @@ mod drivers;
 mod fit;
 mod formats;
 mod messy;
+mod recording;
 mod refusals;
 mod report;
 mod streaming;

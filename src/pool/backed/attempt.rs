@@ -97,8 +97,11 @@ impl Core {
                 Err(Stop::Found(part, claim)) => {
                     let wrap = |mut claim: Claim| {
                         Table.prune(&mut claim.birth);
+                        self.trace(|trace| trace.alloc(part, &claim, request.size, who));
                         // SAFETY: the part has just handed out the claim.
-                        unsafe { Reservation::new(part, claim, route.want.size) }
+                        unsafe {
+                            Reservation::new(part.source(claim.index), claim, route.want.size)
+                        }
                     };
                     let outcome = |claim| classify(claim, &|timeline| who.safe(timeline), wrap);
                     let more =

@@ -3,10 +3,10 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::{Answer, Core};
+use super::{Answer, Core, Requester};
 use crate::sync::shim::Ordering::Relaxed;
 use crate::sync::shim::{AtomicBool, Mutex};
-use crate::{Deadline, Error, ErrorKind, Outcome, Request, Result};
+use crate::{Deadline, Error, ErrorKind, Os, Outcome, Request, Reservation, Result};
 
 pub struct Line {
     fair: bool,
@@ -88,9 +88,39 @@ impl Core {
         request.deadline.or_else(|| self.timeout.map(Deadline::after)).unwrap_or(Deadline::NEVER)
     }
 
-    /// The error of a request that stops waiting.
-    pub fn give_up(&self, kind: ErrorKind, size: u64, refusal: Refusal) -> Error {
-        Error::short(kind, self.survey().shortage(size, refusal.over_budget, self.budget()))
+    /// One more try of a request that waits. `None` if it has to go on waiting. The last try comes
+    /// after the deadline, so that a change which races the time-out is not missed.
+    pub fn retry<T>(
+        &self,
+        request: &Request,
+        deadline: Deadline,
+        attempt: impl FnOnce() -> Result<Result<T, Refusal>>,
+    ) -> Option<Result<T>> {
+        let is_last = deadline.has_passed::<Os>();
+        let refusal = match attempt() {
+            Ok(Ok(granted)) => return Some(Ok(granted)),
+            Ok(Err(refusal)) => refusal,
+            Err(error) => return Some(Err(error)),
+        };
+        let kind = match request.pending_only && !refusal.pending {
+            true => ErrorKind::OutOfMemory,
+            false => is_last.then_some(ErrorKind::TimedOut)?,
+        };
+        let shortage = self.survey().shortage(request.size, refusal.over_budget, self.budget());
+        Some(Err(Error::short(kind, shortage)))
+    }
+
+    /// One try for a range that needs no wait.
+    pub fn try_ready(
+        &self,
+        request: &Request,
+        who: Requester<'_>,
+        turn: &Turn,
+    ) -> Result<Result<Reservation<'_>, Refusal>> {
+        let request = Request { device_wait: None, ..request.uncapped() };
+        let answer = self.attempt(&request, 1, who, turn)?;
+        let refusal = answer.refusal();
+        Ok(answer.outcome.ready().ok_or(refusal))
     }
 
     /// Repeats `attempt` until it gives something, with a sleep between tries. The first try does
@@ -101,22 +131,16 @@ impl Core {
         mut attempt: impl FnMut(&Turn) -> Result<Result<T, Refusal>>,
     ) -> Result<T> {
         let deadline = self.deadline(request);
-        let mut refusal = match attempt(&Turn::default())? {
-            Ok(granted) => return Ok(granted),
-            Err(refusal) => refusal,
-        };
+        if let Ok(granted) = attempt(&Turn::default())? {
+            return Ok(granted);
+        }
         let turn = self.join_line();
-        let ended = self.notification.wait_until(deadline, || match attempt(&turn) {
-            Ok(Err(again)) if request.pending_only && !again.pending => {
-                Some(Err(self.give_up(ErrorKind::OutOfMemory, request.size, again)))
+        loop {
+            let token = self.notification.begin_observe();
+            if let Some(ended) = self.retry(request, deadline, || attempt(&turn)) {
+                return ended;
             }
-            Ok(Err(again)) => {
-                refusal = again;
-                None
-            }
-            Ok(Ok(granted)) => Some(Ok(granted)),
-            Err(error) => Some(Err(error)),
-        });
-        ended.unwrap_or_else(|| Err(self.give_up(ErrorKind::TimedOut, request.size, refusal)))
+            self.notification.wait_for_token(token, deadline);
+        }
     }
 }

@@ -13,8 +13,8 @@ use crate::backend::Memory;
 use crate::pool::{Block, LARGEST_ALIGNMENT, check_alignment, check_count};
 use crate::range::LARGEST;
 use crate::sync::shim::{AtomicU64, Mutex, Padded};
-use crate::sync::{Notification, Os, Pins};
-use crate::{Capabilities, Error, ErrorKind, Result};
+use crate::sync::{Dispatcher, Notification, Os, Pins};
+use crate::{Capabilities, Error, ErrorKind, Properties, Result, Visibility};
 
 /// A heap's slabs are multiples of this, unless a policy says otherwise.
 const USUAL_SLAB: u64 = 2 << 20;
@@ -82,15 +82,18 @@ impl PoolBuilder {
             backend: self.site.backend.clone(),
             site: self.site,
             groups,
+            dispatcher: Dispatcher::new("fencepool-alloc", notification.clone()),
             notification,
             pins,
             budget: AtomicU64::new(self.budget),
-            closed: Default::default(),
+            state: Default::default(),
             timeout: self.timeout,
             line: Line::new(self.fair),
             queues: Default::default(),
             outcomes: Default::default(),
             tally: Default::default(),
+            cells: Default::default(),
+            recorder: Default::default(),
         }))
     }
 
@@ -134,6 +137,7 @@ impl PoolBuilder {
             memory: memory.clone(),
             site: self.site.clone(),
             slabs: Mutex::default(),
+            notes: Default::default(),
         };
         if let Strategy::Fixed { size, alignment, count } = member.strategy {
             if member.slabs.is_some() {
@@ -172,6 +176,20 @@ impl PoolBuilder {
             return Err(Error::new(ErrorKind::Unsupported, text));
         }
         Ok(memory)
+    }
+}
+
+impl Core {
+    /// The pool that the handles of transient buffers live in. It is outside the budget, so that
+    /// making a handle never waits.
+    pub fn cells(&self) -> Result<&Pool> {
+        if let Some(cells) = self.cells.get() {
+            return Ok(cells);
+        }
+        let member = Member::heap().properties(Properties::new(Visibility::Upload));
+        let member = member.slabs(SlabPolicy::new().smallest(64 << 10));
+        let cells = PoolBuilder::new(self.site.clone()).member(member).build()?;
+        Ok(self.cells.get_or_init(|| cells))
     }
 }
 

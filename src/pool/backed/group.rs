@@ -6,7 +6,7 @@ use crate::pool::check_block;
 use crate::range::{LARGEST, Want};
 use crate::sync::shim::AtomicU64;
 use crate::sync::shim::Ordering::Relaxed;
-use crate::{Capabilities, Error, ErrorKind, Request, Result};
+use crate::{Capabilities, Error, ErrorKind, Properties, Request, Result};
 
 pub struct Group {
     pub capabilities: Capabilities,
@@ -128,6 +128,13 @@ impl Core {
             budget if commit > budget => Err(Error::too_large(commit, &"the budget", budget)),
             _ => Ok(Some(Route { group, part, want, commit })),
         }
+    }
+
+    /// The size and the kind of memory that a request gets. An error means that it never does.
+    pub fn describe(&self, request: &Request) -> Result<(u64, Properties)> {
+        self.check_open()?;
+        let route = self.route(request, 0)?;
+        Ok(route.map_or((0, Properties::ANY), |at| (at.want.size, at.part.memory.properties())))
     }
 
     fn no_route(&self, request: &Request) -> Error {

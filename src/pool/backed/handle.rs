@@ -106,13 +106,8 @@ impl Pool {
         request: impl Into<Request>,
         requester: &Frontier,
     ) -> Result<Reservation<'_>> {
-        let request = Request { device_wait: None, ..request.into().uncapped() };
-        let who = Requester { known: requester, queue: None, lane: 0 };
-        self.core.block(&request, |turn| {
-            let answer = self.core.attempt(&request, 1, who, turn)?;
-            let refusal = answer.refusal();
-            Ok(answer.outcome.ready().ok_or(refusal))
-        })
+        let (request, who) = (request.into(), Requester { known: requester, queue: None, lane: 0 });
+        self.core.block(&request, |turn| self.core.try_ready(&request, who, turn))
     }
 
     /// The slab that a reservation lies in, and its offset there. `None` if it is empty, or is from
@@ -158,7 +153,8 @@ impl Pool {
     ///
     /// Whatever the backend reports. Memory that it would not take is quarantined.
     pub fn trim(&self, bytes: u64) -> Result<()> {
-        self.core.trim(&mut self.core.ledger.0.lock(), bytes).1
+        let trimmed = self.core.trim(&mut self.core.ledger.0.lock(), bytes).1;
+        trimmed.and(self.core.cells.get().map_or(Ok(()), |cells| cells.trim(bytes)))
     }
 
     /// Changes the budget, and wakes blocked requests. To lower it, the pool is trimmed first.
@@ -190,7 +186,8 @@ impl Pool {
     /// [`TimedOut`](ErrorKind::TimedOut): the pool stays closed, and this can be called again.
     /// [`Quarantined`](ErrorKind::Quarantined), or the backend's error, if some memory has to stay.
     pub fn close(&self, deadline: Deadline) -> Result<()> {
-        self.core.close(deadline)
+        let closed = self.core.close(deadline);
+        closed.and(self.core.cells.get().map_or(Ok(()), |cells| cells.close(deadline)))
     }
 
     /// The accounts. This waits for a growth or trim that is under way, and calls no driver.

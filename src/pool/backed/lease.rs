@@ -48,9 +48,9 @@ impl Lease {
     pub unsafe fn restore<'a>(self, address: u64, size: u64, death: Frontier) -> Reservation<'a> {
         let claim = Claim { index: self.index, address, birth: death, fresh: false };
         // SAFETY: the caller's.
-        unsafe {
-            self.part().map_or(Reservation::empty(), |part| Reservation::new(part, claim, size))
-        }
+        let source = unsafe { self.part() }.map(|part| part.source(self.index));
+        // SAFETY: the caller's.
+        source.map_or(Reservation::empty(), |to| unsafe { Reservation::new(to, claim, size) })
     }
 
     /// # Safety
@@ -84,6 +84,30 @@ impl Lease {
         let _pin = part.pin(death.points().first().map_or(Timeline::NONE, |at| at.timeline()));
         // SAFETY: the caller's.
         unsafe { part.release(self.index, death) };
+    }
+
+    /// Whether a trace waits to hear of its release, which only
+    /// [`release_shared`](Self::release_shared) tells it of.
+    ///
+    /// # Safety
+    ///
+    /// The lease has not been released.
+    pub unsafe fn is_recorded(self) -> bool {
+        // SAFETY: the caller's.
+        unsafe { self.part() }.is_some_and(|part| part.is_marked(self.index))
+    }
+
+    /// The release of a buffer that has left the steady path.
+    ///
+    /// # Safety
+    ///
+    /// As for [`release_at`](Self::release_at).
+    pub unsafe fn release_shared(self, death: Frontier) {
+        // SAFETY: the caller's.
+        unsafe {
+            self.part().inspect(|part| part.note(self.index, &death));
+            self.release(death);
+        }
     }
 }
 

@@ -11,6 +11,7 @@ mod attempt;
 mod blocking;
 mod builder;
 mod device;
+mod future;
 mod group;
 mod growth;
 mod handle;
@@ -21,8 +22,9 @@ mod part;
 mod shrink;
 mod site;
 mod store;
+mod trace;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 pub use attempt::{Answer, Requester};
@@ -35,17 +37,22 @@ pub use lease::Lease;
 pub use member::{Member, SlabPolicy};
 pub use part::Part;
 pub use site::Site;
+pub use trace::Recording;
 
 use super::{Outcomes, Survey};
 use crate::backend::Backend;
 use crate::sync::shim::Ordering::Relaxed;
-use crate::sync::shim::{AtomicBool, AtomicU64, Mutex, Padded};
-use crate::sync::{Notification, Os, Pins};
+use crate::sync::shim::{AtomicU32, AtomicU64, Mutex, Padded};
+use crate::sync::{Dispatcher, Notification, Os, Pins};
 use crate::timeline::Tally;
 use crate::{Error, ErrorKind, Result};
 
 /// What every address and size is a multiple of.
 const GRANULE: u64 = 256;
+
+/// The bits of a pool's state. Either keeps requests off the steady path.
+const CLOSED: u32 = 1;
+const RECORDING: u32 = 2;
 
 /// What the handles of a pool, its queues and its tear-down share.
 pub struct Core {
@@ -56,7 +63,7 @@ pub struct Core {
     pins: Arc<Pins>,
     /// Written under the ledger. `u64::MAX` means none.
     budget: AtomicU64,
-    closed: AtomicBool,
+    state: AtomicU32,
     timeout: Option<Duration>,
     line: blocking::Line,
     /// Counts queues, to spread them over shards.
@@ -64,6 +71,11 @@ pub struct Core {
     ledger: Padded<Mutex<ledger::Ledger>>,
     outcomes: Outcomes,
     pub tally: Tally,
+    /// Waits for the requests that have no thread: futures and parked queues.
+    pub dispatcher: Arc<Dispatcher>,
+    /// Pinned memory for the handles of transient buffers.
+    cells: OnceLock<Pool>,
+    recorder: Mutex<Option<Box<trace::Recorder>>>,
 }
 
 impl Core {
@@ -76,7 +88,7 @@ impl Core {
     }
 
     fn check_open(&self) -> Result<()> {
-        match self.closed.load(Relaxed) {
+        match self.state.load(Relaxed) & CLOSED != 0 {
             true => Err(Error::fixed(ErrorKind::Closed, "the pool is closed")),
             false => Ok(()),
         }
@@ -85,7 +97,7 @@ impl Core {
     /// Whether a request may take what it finds without further ado.
     #[inline]
     fn is_calm(&self) -> bool {
-        !self.closed.load(Relaxed) && self.line.is_empty()
+        self.state.load(Relaxed) == 0 && self.line.is_empty()
     }
 
     fn survey(&self) -> Survey {

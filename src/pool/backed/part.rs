@@ -1,9 +1,10 @@
 //! One heap or one fixed pool, with the slabs under it.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use super::store::{Growing, SharedCells};
+use super::trace::Notes;
 use super::{GRANULE, Site};
 use crate::backend::{Memory, Slab};
 use crate::pool::{self, Block, Lookup, Source, Survey};
@@ -47,6 +48,8 @@ pub struct Part {
     pub site: Arc<Site>,
     /// By the address that the heap knows each one at. Changed only under the ledger.
     pub(super) slabs: Mutex<BTreeMap<u64, Slab>>,
+    /// Made when the pool first records a trace.
+    pub(super) notes: OnceLock<Box<Notes>>,
 }
 
 impl Shape {

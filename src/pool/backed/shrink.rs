@@ -180,7 +180,7 @@ impl Core {
     }
 
     pub(super) fn close(&self, deadline: Deadline) -> Result<()> {
-        self.closed.store(true, Relaxed);
+        self.state.fetch_or(super::CLOSED, Relaxed);
         self.notification.signal();
         let mut driver_error = None;
         let closed = self.notification.wait_until(deadline, || {

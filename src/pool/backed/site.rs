@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::Part;
 use crate::Result;
 use crate::backend::{Backend, Slab};
-use crate::sync::shim::Mutex;
+use crate::sync::shim::{AtomicU64, Mutex};
 use crate::sync::{Dispatcher, Published, Registry, pin};
 
 pub struct Site {
@@ -19,6 +19,8 @@ pub struct Site {
     pub releaser: Arc<Dispatcher>,
     /// Foreign pointers that have been freed, and are waiting for their frontier.
     pub foreign: Mutex<BTreeSet<u64>>,
+    /// Counts transient buffers.
+    pub generations: AtomicU64,
     slabs: Mutex<Slabs>,
     /// The start and end of each slab, in order. It is kept only once somebody has looked.
     table: Published<Box<[(u64, u64)]>>,
@@ -37,6 +39,7 @@ impl Site {
             raw: Registry::default(),
             releaser: Dispatcher::new("fencepool-release", Arc::default()),
             foreign: Mutex::default(),
+            generations: AtomicU64::default(),
             slabs: Mutex::default(),
             table: Published::default(),
         })

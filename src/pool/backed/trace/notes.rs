@@ -1,0 +1,104 @@
+//! What a release leaves for the recorder, without waiting or allocating (promise 6).
+//!
+//! 1. The recorder reads a part's notes before it marks one, so a note is on the inbox once at most.
+//! 2. A note is pushed before its reservation is released. So a free's row comes ahead of the row of
+//!    whoever gets the memory next.
+
+use super::super::Part;
+use crate::pool::Source;
+use crate::sync::shim::Ordering::Relaxed;
+use crate::sync::shim::{AtomicBool, AtomicU32, Mutex};
+use crate::sync::{Inbox, Segments};
+use crate::timeline::{Frontier, Point, Table};
+
+/// One note for each of a part's reservations, by index. The inbox has them one higher.
+#[derive(Default)]
+pub struct Notes {
+    inbox: Inbox,
+    notes: Segments<Note>,
+}
+
+#[derive(Default)]
+struct Note {
+    /// It travels with the reservation, so it needs no order of its own.
+    is_marked: AtomicBool,
+    link: AtomicU32,
+    /// The release has it before the push, and the recorder after: neither waits.
+    death: Mutex<Vec<Noted>>,
+}
+
+/// A point of a death frontier.
+#[derive(Clone, Copy)]
+pub struct Noted {
+    pub point: Point,
+    /// Whether its queue's latest work was in it.
+    pub was_open: bool,
+}
+
+impl Part {
+    /// Has a reservation leave a note, with room for a frontier of `points`.
+    pub(super) fn mark(&self, index: u32, points: usize) {
+        let note = self.notes.get_or_init(Box::default).notes.get_or_grow(index);
+        let mut death = note.death.lock();
+        death.clear();
+        death.reserve(points);
+        note.is_marked.store(true, Relaxed);
+    }
+
+    fn marked(&self, index: u32) -> Option<(&Notes, &Note)> {
+        let notes = self.notes.get()?;
+        Some((notes, notes.notes.get(index).filter(|note| note.is_marked.load(Relaxed))?))
+    }
+
+    /// Whether a reservation's release has to go through [`note`](Self::note).
+    pub fn is_marked(&self, index: u32) -> bool {
+        self.marked(index).is_some()
+    }
+
+    /// Only from the holder of the reservation, before it is released.
+    pub fn note(&self, index: u32, death: &Frontier) {
+        let Some((notes, note)) = self.marked(index) else { return };
+        note.is_marked.store(false, Relaxed);
+        note.death.lock().extend(death.points().iter().map(|&point| {
+            let open = Table::slot(point.timeline()).map_or(0, |slot| slot.open());
+            Noted { point, was_open: point.epoch() >= open }
+        }));
+        notes.inbox.push(index + 1, &note.link);
+    }
+
+    /// Takes the notes that have been left, oldest first.
+    pub(super) fn read_notes(&self, mut read: impl FnMut(u32, &[Noted])) {
+        let Some(Notes { inbox, notes }) = self.notes.get().map(|notes| &**notes) else { return };
+        let at = |link: u32| Some((link.checked_sub(1)?, notes.get(link - 1)?));
+        let chain =
+            std::iter::successors(at(inbox.take()), |(_, note)| at(note.link.load(Relaxed)));
+        for (index, note) in chain.collect::<Vec<_>>().into_iter().rev() {
+            read(index, &note.death.lock());
+        }
+    }
+
+    /// What a reservation of this part goes back to.
+    pub fn source(&self, index: u32) -> &dyn Source {
+        match self.is_marked(index) {
+            // SAFETY: `Noting` is a transparent wrapper.
+            true => unsafe { &*std::ptr::from_ref(self).cast::<Noting>() },
+            false => self,
+        }
+    }
+}
+
+/// A part as the source of marked reservations, so that the others have nothing to check.
+#[repr(transparent)]
+struct Noting(Part);
+
+impl Source for Noting {
+    unsafe fn release(&self, index: u32, death: Frontier) {
+        self.0.note(index, &death);
+        // SAFETY: the caller's.
+        unsafe { self.0.release(index, death) };
+    }
+
+    fn part(&self) -> Option<&Part> {
+        Some(&self.0)
+    }
+}
