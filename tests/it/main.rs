@@ -2,7 +2,9 @@
 
 mod allocations;
 mod arena;
+mod buffers;
 mod conformance;
+mod enqueued;
 mod faults;
 mod fitting;
 mod futures;
@@ -11,5 +13,6 @@ mod recording;
 mod reuse;
 mod semaphore;
 mod simulated;
+mod slabs;
 mod transient;
 mod waking;
