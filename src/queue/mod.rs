@@ -7,6 +7,8 @@ mod event;
 mod order;
 mod semaphore;
 mod submit;
+#[cfg(all(test, not(loom)))]
+mod tests;
 mod track;
 mod transient;
 

@@ -18,6 +18,8 @@ mod registry;
 #[cfg(feature = "std")]
 mod segments;
 pub mod shim;
+#[cfg(all(test, feature = "std", not(loom)))]
+mod tests;
 
 pub use free_list::FreeList;
 pub use inbox::Inbox;

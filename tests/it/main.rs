@@ -5,6 +5,7 @@ mod arena;
 mod buffers;
 mod conformance;
 mod enqueued;
+mod fair;
 mod faults;
 mod fitting;
 mod futures;

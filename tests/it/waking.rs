@@ -5,7 +5,9 @@ use std::thread;
 use std::time::Duration;
 
 use fencepool::backend::sim::Sim;
-use fencepool::{Deadline, ErrorKind, Member, Os, Request, Result, arena};
+use fencepool::{
+    Buffer, Deadline, DeviceWait, ErrorKind, Member, Os, Queue, Request, Result, arena,
+};
 
 use crate::simulated::*;
 
@@ -23,6 +25,75 @@ fn completion_alone_wakes_a_request_for_pending_memory() -> Result<()> {
         })?;
     }
     Ok(())
+}
+
+/// Blocks a queue's request for a page, in a pool whose one page `hold` takes, and wakes it by `act`.
+fn woken_by<T>(
+    hold: impl Fn(&Queue) -> Result<T>,
+    act: impl Fn(&Sim, [&Queue; 2]) -> Result<()>,
+) -> Result<()> {
+    let sim = Sim::new();
+    let pool = pool(&sim, PAGE);
+    let [holder, asker] = queues(&pool);
+    let (_held, request) = (hold(&holder)?, Request::new(PAGE).device_wait(DeviceWait::Never));
+    thread::scope(|threads| {
+        let blocked = Blocked::start(threads, &pool, || asker.alloc(request).map(drop));
+        act(&sim, [&holder, &asker]).unwrap();
+        blocked.woken()
+    })
+}
+
+fn live(queue: &Queue) -> Result<Buffer> {
+    queue.alloc(PAGE)
+}
+
+fn pending(queue: &Queue) -> Result<()> {
+    queue.alloc(PAGE).map(drop)
+}
+
+#[test]
+fn a_free_on_the_steady_path_wakes_a_request_on_the_same_queue() -> Result<()> {
+    for member in [Member::heap(), Member::fixed(PAGE, 256, 1)] {
+        let pool = builder(&Sim::new()).budget(PAGE).member(member).build()?;
+        let [queue] = queues(&pool);
+        pending(&queue)?;
+        let held = live(&queue)?;
+        thread::scope(|threads| {
+            let blocked = Blocked::start(threads, &pool, || pending(&queue));
+            drop(held);
+            blocked.woken()
+        })?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_raised_budget_wakes_a_request() -> Result<()> {
+    woken_by(live, |_, [holder, _]| holder.pool().set_budget(2 * PAGE))
+}
+
+#[test]
+fn a_wait_that_orders_its_queue_after_the_free_wakes_a_request() -> Result<()> {
+    woken_by(pending, |_, [holder, asker]| asker.wait(&holder.record()?))
+}
+
+#[test]
+fn the_failure_of_the_work_that_it_waits_for_wakes_a_request() {
+    let woken = woken_by(pending, |sim, [holder, _]| {
+        sim.fail(holder.stream(), unplugged());
+        Ok(())
+    });
+    assert_error(woken, ErrorKind::Quarantined, "is 0 bytes");
+}
+
+#[test]
+fn the_failure_of_its_own_queue_wakes_a_request() {
+    let woken = woken_by(live, |sim, [_, asker]| {
+        sim.fail(asker.stream(), unplugged());
+        assert!(asker.synchronize(patience()).is_err());
+        Ok(())
+    });
+    assert_error(woken, ErrorKind::Failed, "unplugged");
 }
 
 #[test]

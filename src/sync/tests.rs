@@ -1,0 +1,62 @@
+//! The kernel where its counters wrap and its tables end, which no public call reaches in time.
+
+use super::shim::AtomicU32;
+use super::shim::Ordering::Relaxed;
+use super::{Deadline, FreeList, Notification, Os, Segments};
+
+const TAGS: u64 = 1 << 40;
+
+#[test]
+fn a_stale_top_is_refused_while_the_tag_wraps() {
+    let links: [AtomicU32; 2] = Default::default();
+    for start in [0, (1 << 8) - 2, (1 << 32) - 2, TAGS - 2] {
+        let list = FreeList::with_tag(start);
+        (0..2).for_each(|index| list.push(index, &links[index as usize], |_| {}));
+        let mut stale = Vec::new();
+        for _ in 0..4 {
+            let top = list.top();
+            assert!(top.index() == Some(1) && list.try_pop(top, &links[1]));
+            assert_eq!(list.top().index(), Some(0));
+            list.push(1, &links[1], |below| assert_eq!(below, Some(0)));
+            stale.push(top);
+            assert!(stale.iter().all(|&top| !list.try_pop(top, &links[1])));
+        }
+    }
+}
+
+#[test]
+fn the_tag_has_forty_bits() {
+    let same = |bit: u32| FreeList::with_tag(1 << bit).top() == FreeList::default().top();
+    assert_eq!((0..64).find(|&bit| same(bit)), Some(TAGS.ilog2()));
+}
+
+#[test]
+fn the_highest_index_is_not_the_end_of_the_list() {
+    let (list, link) = (FreeList::with_tag(TAGS - 1), AtomicU32::default());
+    list.push(FreeList::CAPACITY - 1, &link, |below| assert_eq!(below, None));
+    assert_eq!(list.top().index(), Some(FreeList::CAPACITY - 1));
+    assert!(list.try_pop(list.top(), &link) && list.top().index().is_none());
+}
+
+#[test]
+fn a_token_sees_a_signal_while_the_count_wraps() {
+    let notification = Notification::<Os>::starting_at(u32::MAX - 1);
+    for _ in 0..4 {
+        let early = notification.begin_observe();
+        notification.signal();
+        assert!(notification.wait_for_token(early, Deadline::NOW));
+        assert!(!notification.wait_for_token(notification.begin_observe(), Deadline::NOW));
+    }
+    assert!(!notification.is_observed());
+}
+
+#[test]
+fn each_index_of_a_growing_array_has_an_element_of_its_own() {
+    let array = Segments::<AtomicU32>::default();
+    let indices = || (0..1100).chain([(1 << 16) - 1, 1 << 16, (1 << 20) + 5]);
+    assert!(indices().all(|index| array.get(index).is_none()) && array.get(u32::MAX).is_none());
+    indices().for_each(|index| array.get_or_grow(index).store(index, Relaxed));
+    assert!(indices().all(|index| array.get(index).map(|it| it.load(Relaxed)) == Some(index)));
+    // It grows by a thirty-second of what it has, at most.
+    assert!(array.get(1100 + 1100 / 32).is_none());
+}
