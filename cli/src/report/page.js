@@ -5,7 +5,7 @@ const byId = (id) => document.getElementById(id);
 const data = JSON.parse(byId("data").textContent);
 const map = unpack(JSON.parse(byId("map-data").textContent));
 
-const MARGIN = { left: 76, right: 24, top: 22, bottom: 26 };
+const MARGIN = { left: 76, right: 40, top: 22, bottom: 26 };
 const STREAM_COLOURS = [
   [66, 121, 189], [233, 143, 42], [74, 160, 108], [160, 108, 196], [70, 180, 196],
   [214, 112, 160], [176, 166, 48], [150, 112, 88], [126, 138, 152], [110, 96, 214],

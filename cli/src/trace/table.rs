@@ -208,6 +208,9 @@ impl<'a> Table<'a> {
 
     /// Cuts `text` into `fields`. With `more_lines`, a quoted field may go on past the line.
     fn split(&mut self, more_lines: bool) -> Result<()> {
+        if self.split_plain() {
+            return Ok(());
+        }
         self.fields.clear();
         let mut start = 0;
         loop {
@@ -227,6 +230,22 @@ impl<'a> Table<'a> {
             }
             start = end + 1;
         }
+    }
+
+    /// Cuts a row as programs write it, in one pass. False if it may have a quote or a space.
+    fn split_plain(&mut self) -> bool {
+        self.fields.clear();
+        let (separator, mut start) = (self.separator, 0);
+        for (at, &byte) in self.text.iter().enumerate() {
+            if byte == separator {
+                self.fields.push(start..at);
+                start = at + 1;
+            } else if !(b'#'..=b'~').contains(&byte) {
+                return false;
+            }
+        }
+        self.fields.push(start..self.text.len());
+        true
     }
 
     fn next_separator(&self, start: usize) -> usize {
