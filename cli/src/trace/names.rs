@@ -101,9 +101,32 @@ impl Names {
 /// does not allocate.
 #[derive(Debug, Default)]
 struct Numbering {
-    table: HashTable<(u64, u32)>,
+    table: HashTable<Entry>,
     names: Vec<Vec<u8>>,
     spare: Vec<u32>,
+}
+
+/// It repeats the start of its name, so that finding a short one among many is one cache miss.
+#[derive(Debug)]
+struct Entry {
+    hash: u64,
+    number: u32,
+    length: u32,
+    start: [u8; 16],
+}
+
+impl Entry {
+    fn new(hash: u64, number: u32, name: &[u8]) -> Self {
+        let mut start = [0; 16];
+        let kept = name.len().min(start.len());
+        start[..kept].copy_from_slice(&name[..kept]);
+        Self { hash, number, length: name.len() as u32, start }
+    }
+
+    fn is(&self, name: &[u8], names: &[Vec<u8>]) -> bool {
+        self.start.get(..self.length as usize).unwrap_or_else(|| &names[self.number as usize])
+            == name
+    }
 }
 
 impl Numbering {
@@ -112,9 +135,7 @@ impl Numbering {
     }
 
     fn find(&self, hash: u64, name: &[u8]) -> Option<u32> {
-        self.table
-            .find(hash, |&(_, number)| self.names[number as usize] == name)
-            .map(|&(_, number)| number)
+        self.table.find(hash, |entry| entry.is(name, &self.names)).map(|entry| entry.number)
     }
 
     fn add(&mut self, hash: u64, name: &[u8], limit: usize, what: &str) -> Result<u32> {
@@ -126,7 +147,7 @@ impl Numbering {
             self.names.len() as u32 - 1
         });
         name.clone_into(&mut self.names[number as usize]);
-        self.table.insert_unique(hash, (hash, number), |&(hash, _)| hash);
+        self.table.insert_unique(hash, Entry::new(hash, number, name), |entry| entry.hash);
         Ok(number)
     }
 
@@ -135,9 +156,8 @@ impl Numbering {
     }
 
     fn remove(&mut self, hash: u64, name: &[u8]) -> Option<u32> {
-        let entry =
-            self.table.find_entry(hash, |&(_, number)| self.names[number as usize] == name).ok()?;
-        let ((_, number), _) = entry.remove();
+        let entry = self.table.find_entry(hash, |entry| entry.is(name, &self.names)).ok()?;
+        let (Entry { number, .. }, _) = entry.remove();
         self.spare.push(number);
         Some(number)
     }
@@ -177,6 +197,17 @@ impl RecentlyFreed {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn names_with_one_hash_are_told_apart_at_any_length() {
+        let names = ["a", "a\0", "0123456789abcdef", "0123456789abcdefg", "0123456789abcdefh"];
+        let mut numbering = Numbering::default();
+        for _ in 0..2 {
+            let numbers =
+                names.map(|name| numbering.find_or_add(7, name.as_bytes(), 9, "").unwrap());
+            assert_eq!(numbers, [0, 1, 2, 3, 4]);
+        }
+    }
 
     #[test]
     fn a_free_is_remembered_for_the_stated_time_and_not_for_ever() {
