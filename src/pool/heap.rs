@@ -181,6 +181,11 @@ impl<S: Store, C: Cells, L: Lock> Heap<S, C, L> {
         self.state.lock().with(|state| state.ranges.pending(progress, visit));
     }
 
+    /// The free bytes that have completed, apart from the inbox. It moves nothing.
+    pub fn completed(&self, progress: &impl Progress) -> u64 {
+        self.state.lock().with(|state| state.ranges.completed(progress))
+    }
+
     /// The steady path of a queue's allocation: a node and its address.
     #[inline]
     pub fn take_hot(

@@ -44,6 +44,20 @@ impl<S: Store> Ranges<S> {
         }
     }
 
+    /// The free bytes that have completed, whether or not they have been harvested.
+    #[cfg(feature = "std")]
+    pub fn completed(&self, progress: &impl Progress) -> u64 {
+        let reach = |timeline| progress.completed(timeline);
+        let hot = (0..self.store.hot().len() as u32)
+            .filter(|&hot| progress.is_complete(self.hot_point(hot)))
+            .map(|hot| self.hot_bytes(hot));
+        let trees = (FIRST_PENDING..self.list_count())
+            .flat_map(|list| self.walk(list, Seek::at_least(0, self.reach_in(list, &reach))))
+            .filter(|&index| self.is_usable(index, &reach))
+            .map(|index| self.size(index));
+        self.list(IDLE).bytes + hot.chain(trees).sum::<u64>()
+    }
+
     pub fn quarantined(&self) -> u64 {
         self.list(QUARANTINE).bytes
     }

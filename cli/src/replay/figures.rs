@@ -37,8 +37,6 @@ impl Figures {
 pub struct Gauges {
     /// Bytes in live buffers.
     pub live: u64,
-    /// Bytes freed, and not known to have completed.
-    pub pending: u64,
     /// Bytes held from the backend.
     pub committed: u64,
     /// As in [`Figures`], so far.

@@ -9,7 +9,7 @@ use std::io::Write;
 
 pub use allocator::{Allocator, Pooled};
 use fencepool::backend::sim::Sim;
-use fencepool::{Deadline, Event, Pool, Queue};
+use fencepool::{Deadline, Event, Pool, Queue, Stats};
 pub use figures::{Figures, Gauges, Step};
 use log::Log;
 
@@ -197,17 +197,15 @@ impl<A: Allocator> Replay<A> {
         }
     }
 
-    /// The state after `step`, given that before it.
-    pub fn gauges(&self, step: &Step, before: Gauges) -> Gauges {
-        // Statistics make the pool file its frees early, which can change where later buffers go.
-        // So they are read only where the row has asked the pool for memory, or completed work.
-        if !matches!(step.op, Op::Alloc { .. } | Op::Sync { .. }) {
-            let pending = before.pending + (before.live - self.live);
-            return Gauges { live: self.live, pending, ..before };
-        }
-        let stats = self.pool.stats();
-        let (pending, committed) = (stats.pending_bytes, stats.committed_bytes);
-        Gauges { live: self.live, pending, committed, waits: stats.waits, stalls: stats.stalls }
+    /// The state now. `Pool::stats` would merge free ranges, and so change where later buffers go.
+    pub fn gauges(&self) -> Gauges {
+        let Stats { committed_bytes: committed, waits, stalls, .. } = self.pool.peek_counters();
+        Gauges { live: self.live, committed, waits, stalls }
+    }
+
+    /// Bytes freed, and not known to have completed. It costs more than [`gauges`](Self::gauges).
+    pub fn pending(&self) -> u64 {
+        self.gauges().committed.saturating_sub(self.live + self.pool.peek_idle_bytes())
     }
 }
 

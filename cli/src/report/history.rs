@@ -69,11 +69,13 @@ pub struct History {
 impl History {
     /// Takes in the row that `replay` has just run.
     pub fn observe(&mut self, replay: &Replay, step: &Step, names: &Names) {
-        let now = replay.gauges(step, self.last);
+        let now = replay.gauges();
+        // Once for each point, at its first row.
+        let sampled = self.rows.trailing_zeros() >= self.stride;
         self.rows = step.number;
         let point = Point {
             live: now.live,
-            pending: now.pending,
+            pending: if sampled { replay.pending() } else { 0 },
             committed: now.committed,
             waits: now.waits - self.last.waits,
             stalls: now.stalls - self.last.stalls,

@@ -55,6 +55,28 @@ fn merged_points_keep_the_peaks_and_every_wait() {
     assert_eq!(figures["peak_live_bytes"], at_peak.sum::<u64>());
 }
 
+#[test]
+fn a_report_does_not_change_the_replay() {
+    let folder = Folder::with(random_trace(8, 6000, 4));
+    for budget in ["1GiB", "48MiB"] {
+        let replay = format!("replay t --backend sim --budget {budget}");
+        let plain = folder.run(&format!("{replay} --log plain"));
+        assert_eq!(folder.run(&format!("{replay} --log drawn --report r.html")), plain);
+        assert!(folder.read("drawn") == folder.read("plain"), "the logs differ under {budget}");
+    }
+}
+
+#[test]
+fn a_sync_ends_the_pending_bytes_of_its_own_stream() {
+    let rows = "alloc,a,1MiB,s\nalloc,b,512KiB,t\nuse,b,,s\nfree,a,,s\nfree,b,,t\nalloc,c,2MiB,u\nsync,,,s\nsync";
+    let folder = Folder::with(format!("{HEADER}{rows}"));
+    folder.succeeds("replay t --backend sim --report r.html");
+    let data = embedded(&folder.read("r.html"), "data");
+    let pending: Value =
+        data["points"].as_array().unwrap().iter().map(|at| at[1].clone()).collect();
+    assert_eq!(pending, json!([0, 0, 0, MIB, 3 * MIB / 2, 3 * MIB / 2, MIB / 2, 0]));
+}
+
 /// Opens the folder's report in Chromium, with probe.js. The probe runs into any error of the page's.
 fn browse(folder: &Folder) -> Value {
     let probe = format!("<script>{}</script>", include_str!("probe.js"));

@@ -192,6 +192,24 @@ impl Pool {
 
     /// The accounts. This waits for a growth or trim that is under way, and calls no driver.
     pub fn stats(&self) -> Stats {
+        self.with_counters(|| self.core.outcomes.stats(&self.core.survey()))
+    }
+
+    /// For the `fencepool` command, and not stable: the statistics of the budget and the driver.
+    /// Unlike `stats`, it merges nothing, so it has no effect on where later buffers go.
+    #[doc(hidden)]
+    pub fn peek_counters(&self) -> Stats {
+        self.with_counters(Stats::default)
+    }
+
+    /// Likewise: the heaps' free bytes that have completed. It visits each that is not yet merged.
+    #[doc(hidden)]
+    pub fn peek_idle_bytes(&self) -> u64 {
+        self.core.parts().map(|part| part.completed()).sum()
+    }
+
+    /// `rest` runs under the ledger, so that no growth or trim comes between the two halves.
+    fn with_counters(&self, rest: impl FnOnce() -> Stats) -> Stats {
         let (ledger, tally) = (self.core.ledger.0.lock(), &self.core.tally);
         Stats {
             committed_bytes: ledger.committed,
@@ -203,7 +221,7 @@ impl Pool {
             events: tally.events.load(Relaxed),
             waits: tally.waits.load(Relaxed),
             stalls: tally.stalls.load(Relaxed),
-            ..self.core.outcomes.stats(&self.core.survey())
+            ..rest()
         }
     }
 

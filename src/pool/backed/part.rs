@@ -163,6 +163,13 @@ impl Part {
         }
     }
 
+    pub(super) fn completed(&self) -> u64 {
+        match &self.shape {
+            Shape::Heap(heap) => heap.completed(&Table),
+            Shape::Blocks(_) => 0,
+        }
+    }
+
     /// Whether some reservation has not yet published its release.
     pub(super) fn has_live(&self) -> bool {
         match &self.shape {
