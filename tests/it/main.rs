@@ -10,6 +10,7 @@ mod faults;
 mod fitting;
 mod futures;
 mod properties;
+mod protocol;
 mod recording;
 mod reuse;
 mod semaphore;
