@@ -12,6 +12,7 @@ unset FENCEPOOL_HIP_LIBRARY
 cargo test --workspace --test doubles -- --quiet "$@"
 [ $# -eq 0 ] || exit 0
 
+cargo test --workspace --doc -- GpuManual
 gpu/bundle.sh --debug
 for backend in cuda hip; do
     target/gpu-bundle/run.sh "$backend" --quick

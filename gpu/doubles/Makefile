@@ -1,4 +1,4 @@
-# Builds the stand-in drivers. `./tasks doubles` fetches the headers and calls this.
+# Builds the stand-in drivers. build.sh fetches the headers and calls this.
 OUT ?= ../../target/doubles
 CUDA_INCLUDE ?= /usr/local/cuda/include
 # Empty for the system's own.

@@ -1,11 +1,13 @@
-//! What CUDA and HIP queues can do beyond other queues: graphs, and cudarc's typed buffers.
+//! What CUDA and HIP queues can do beyond other queues: graphs, events, and cudarc's typed buffers.
 
+mod event;
 mod graph;
 #[cfg(feature = "cuda")]
 mod typed;
 
 use std::any::Any;
 
+pub use event::GpuEvent;
 pub use graph::{Capture, Graph};
 #[cfg(feature = "cuda")]
 pub use typed::{CudaBuffer, CudaQueue, KernelArgument};

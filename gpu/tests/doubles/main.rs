@@ -2,6 +2,7 @@
 
 mod backend;
 mod contracts;
+mod events;
 mod graphs;
 mod pools;
 mod process;

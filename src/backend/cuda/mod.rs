@@ -19,9 +19,10 @@ pub(crate) use self::api::refusal;
 use self::driver::{CudaDriver, keeping_context};
 use super::gpu::device::Device;
 use super::gpu::driver::Handle;
+use super::gpu::marker::DriverEvent;
 use super::gpu::owned::OwnedStream;
 use super::gpu::{GpuStream, library, memory};
-use super::{Backend, Memory, Stream};
+use super::{Backend, Marker, Memory, Stream};
 use crate::{Error, Properties, Result};
 
 /// One CUDA context. No call changes which context is current on the calling thread.
@@ -111,6 +112,26 @@ impl Cuda {
     pub unsafe fn stream_id(&self, stream: *mut c_void) -> Result<u64> {
         // SAFETY: the caller's word.
         self.device.call(|_| unsafe { self.driver.stream_id(Handle(stream)) })
+    }
+
+    /// Borrows a `CUevent` or `cudaEvent_t`, for [`import_marker`](crate::Semaphore::import_marker).
+    /// `owner` is dropped, on any thread, once the event is not needed any more.
+    ///
+    /// # Errors
+    ///
+    /// [`Invalid`](crate::ErrorKind::Invalid) for a null event, or the driver's if it cannot query it.
+    ///
+    /// # Safety
+    ///
+    /// The event belongs to this context, and was recorded outside any capture. While `owner`
+    /// lives, it is neither destroyed nor recorded again.
+    pub unsafe fn borrow_event(
+        &self,
+        event: *mut c_void,
+        owner: impl Send + 'static,
+    ) -> Result<Arc<dyn Marker>> {
+        // SAFETY: the caller's word.
+        unsafe { DriverEvent::borrow(&self.device, Handle(event), Box::new(owner)) }
     }
 }
 

@@ -11,7 +11,8 @@ use std::sync::Arc;
 use std::{fmt, mem};
 
 use crate::backend::{Completion, Marker};
-use crate::sync::shim::{Mutex, thread};
+use crate::sync::shim::Ordering::Relaxed;
+use crate::sync::shim::{AtomicU64, Mutex, thread};
 use crate::{Deadline, Error, ErrorKind, Notification, Os, Platform, Result};
 
 /// The pause is this fraction of the time since anything happened, so a wake-up is late by about
@@ -42,6 +43,14 @@ struct State {
 pub struct Place {
     pub stream: u64,
     pub order: u64,
+}
+
+impl Place {
+    /// An id that no other stream has.
+    pub fn new_stream() -> u64 {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        NEXT.fetch_add(1, Relaxed)
+    }
 }
 
 struct Watch {

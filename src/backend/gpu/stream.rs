@@ -11,11 +11,12 @@ use std::sync::{Arc, Weak};
 use super::device::Device;
 use super::driver::{Call, Driver, Handle, HostFunction};
 use super::marker::{DriverEvent, GpuMarker};
+use super::monitor::Place;
 use super::owned::OwnedStream;
 use super::{hold, process};
 use crate::backend::{Completion, Marker, Stream};
 use crate::sync::shim::Ordering::Relaxed;
-use crate::sync::shim::{AtomicBool, AtomicU64, Mutex, MutexGuard};
+use crate::sync::shim::{AtomicBool, Mutex, MutexGuard};
 use crate::{Error, ErrorKind, Result};
 
 /// A CUDA or HIP stream.
@@ -37,8 +38,7 @@ struct State {
 
 impl GpuStream {
     pub(crate) fn new(own: Arc<OwnedStream>) -> Arc<Self> {
-        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
-        let id = NEXT_ID.fetch_add(1, Relaxed);
+        let id = Place::new_stream();
         Arc::new(Self { id, own, state: Mutex::default(), capturing: AtomicBool::new(false) })
     }
 

@@ -16,9 +16,10 @@ use self::driver::HipDriver;
 use self::runtime::Runtime;
 use super::gpu::device::Device;
 use super::gpu::driver::Handle;
+use super::gpu::marker::DriverEvent;
 use super::gpu::owned::OwnedStream;
 use super::gpu::{GpuStream, library, memory};
-use super::{Backend, Memory, Stream};
+use super::{Backend, Marker, Memory, Stream};
 use crate::{Properties, Result};
 
 /// One HIP device. No call changes which device is current on the calling thread.
@@ -62,6 +63,27 @@ impl Hip {
     pub unsafe fn borrow_stream(&self, stream: *mut c_void) -> Result<Arc<GpuStream>> {
         // SAFETY: the caller's word.
         unsafe { OwnedStream::borrow(&self.device, Handle(stream), None) }.map(GpuStream::new)
+    }
+
+    /// Borrows a `hipEvent_t`, for [`import_marker`](crate::Semaphore::import_marker).
+    /// `owner` is dropped, on any thread, once the event is not needed any more.
+    ///
+    /// # Errors
+    ///
+    /// [`Invalid`](crate::ErrorKind::Invalid) for a null event, or the driver's if it cannot query it.
+    ///
+    /// # Safety
+    ///
+    /// The event belongs to this device, and was recorded outside any capture. While `owner`
+    /// lives, it is neither destroyed nor recorded again, and its stream is neither destroyed nor
+    /// captured.
+    pub unsafe fn borrow_event(
+        &self,
+        event: *mut c_void,
+        owner: impl Send + 'static,
+    ) -> Result<Arc<dyn Marker>> {
+        // SAFETY: the caller's word.
+        unsafe { DriverEvent::borrow(&self.device, Handle(event), Box::new(owner)) }
     }
 }
 
