@@ -146,6 +146,7 @@ CUresult cuCtxPopCurrent(CUcontext* context) ANY_CONTEXT(
   call.require(depth > 0, "no context is current");
   depth--;
   if (context) *context = stack[depth])
+CUresult cuCtxGetDevice(CUdevice* device) IN_CONTEXT(*device = call.device)
 CUresult cuCtxSynchronize() IN_CONTEXT(
   for (auto& stream : state().running) call.require(!stream->capture, "a stream is capturing");
   synchronize_device(call))
