@@ -29,14 +29,26 @@ macro_rules! subjects {
     };
 }
 
+mod arena;
+mod blocking;
+mod budget;
 mod checker;
 mod free_list;
+mod kernel;
 mod notification;
+mod progress;
+mod queue;
 mod semaphore;
 
 subjects! {
     checker
     free_list
     notification
+    kernel
+    progress
+    arena
+    queue
+    budget
+    blocking
     semaphore
 }

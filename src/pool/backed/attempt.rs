@@ -155,10 +155,13 @@ impl<'pool> Attempt<'pool, '_> {
         if self.request.device_wait == Some(DeviceWait::BeforeGrowth) {
             self.look(part, &waitable, None, false)?;
         }
-        let lack = match self.request.growth && !part.is_full() {
-            true => self.grow(&safe)?,
-            false => self.look_everywhere(&safe, false).map(|()| None)?,
-        };
+        let stocking = part.stocking();
+        if stocking.is_some() || !self.request.growth {
+            self.look_everywhere(&safe, false)?;
+        }
+        // Blocks that a growth or a trim has in hand are no reason to refuse (promise 5).
+        let is_stocked = stocking.is_some() && stocking == part.stocking();
+        let lack = if self.request.growth && !is_stocked { self.grow(&safe)? } else { None };
         let capped = self.request.work.is_capped();
         if self.request.allows_wait() {
             for sibling in self.siblings() {

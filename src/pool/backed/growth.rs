@@ -235,6 +235,7 @@ fn stock(ledger: &mut Ledger, route: Route<'_>, blocks: &Blocks) -> Result<()> {
         blocks.slack.store(route.commit - blocks.bytes(), Relaxed);
         // SAFETY: with no slab, the ledger's holder owns every block.
         unsafe { blocks.fixed.stock() };
+        blocks.end_stocking();
         Some(())
     })
 }

@@ -9,8 +9,8 @@ use super::{GRANULE, Site};
 use crate::backend::{Memory, Slab};
 use crate::pool::{self, Block, Lookup, Source, Survey};
 use crate::range::{Claim, Pending, Ranges, Search, Work};
-use crate::sync::shim::Ordering::Relaxed;
-use crate::sync::shim::{AtomicBool, AtomicU64, Mutex};
+use crate::sync::shim::Ordering::{Acquire, Relaxed, Release};
+use crate::sync::shim::{AtomicBool, AtomicU32, AtomicU64, Mutex, fence};
 use crate::sync::{Notification, Os, Pins, Platform};
 use crate::timeline::{Frontier, Table, Timeline};
 
@@ -26,6 +26,9 @@ pub struct Blocks {
     pub slack: AtomicU64,
     /// The driver would not take the slab back.
     pub condemned: AtomicBool,
+    /// Counts the times that the ledger's holder has put the blocks on the stacks or set about taking
+    /// them off. So it is odd while they are there for requests.
+    stockings: AtomicU32,
 }
 
 #[allow(clippy::large_enum_variant, reason = "a box would be one more load on the steady path")]
@@ -60,8 +63,8 @@ impl Shape {
     }
 
     pub fn blocks(blocks: Box<[Block]>, stride: u64) -> Self {
-        let (fixed, (base, slack, condemned)) = (pool::Fixed::new(blocks), Default::default());
-        Self::Blocks(Box::new(Blocks { fixed, stride, base, slack, condemned }))
+        let (fixed, (base, slack, condemned, stockings)) = (pool::Fixed::new(blocks), Default::default());
+        Self::Blocks(Box::new(Blocks { fixed, stride, base, slack, condemned, stockings }))
     }
 }
 
@@ -73,6 +76,19 @@ impl Blocks {
 
     pub fn bytes(&self) -> u64 {
         u64::from(self.fixed.capacity()) * self.stride
+    }
+
+    /// The ledger's holder has put the blocks on the stacks, or has left them there.
+    pub fn end_stocking(&self) {
+        // Release: pairs with `Part::stocking`, so the search that follows finds them.
+        self.stockings.fetch_add(1, Release);
+    }
+
+    /// The ledger's holder is about to take every block.
+    pub fn begin_unstocking(&self) {
+        self.stockings.fetch_add(1, Relaxed);
+        // Release: pairs with `FreeList::top`, so a search that misses a block sees this count.
+        fence(Release);
     }
 }
 
@@ -92,7 +108,15 @@ impl Part {
         }
     }
 
-    /// Whether this is a fixed pool that has its slab, and so has nothing to ask of the ledger.
+    /// For a fixed pool whose blocks are on its stacks, a number that changes before the ledger's
+    /// holder takes any. While it stands, a request has nothing to ask of the ledger.
+    pub(super) fn stocking(&self) -> Option<u32> {
+        let Shape::Blocks(blocks) = &self.shape else { return None };
+        // Acquire: pairs with `end_stocking`.
+        Some(blocks.stockings.load(Acquire)).filter(|count| count % 2 == 1)
+    }
+
+    /// Whether this is a fixed pool that has its slab. For the ledger's holder.
     pub(super) fn is_full(&self) -> bool {
         matches!(&self.shape, Shape::Blocks(blocks) if blocks.base.load(Relaxed) != 0)
     }

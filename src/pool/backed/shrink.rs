@@ -129,7 +129,12 @@ impl Core {
         blocks: &Blocks,
     ) -> Option<Result<()>> {
         let completed = |timeline| Table.completed(timeline);
-        blocks.fixed.take(blocks.fixed.capacity(), &completed, &self.notification)?;
+        part.stocking()?;
+        blocks.begin_unstocking();
+        if blocks.fixed.take(blocks.fixed.capacity(), &completed, &self.notification).is_none() {
+            blocks.end_stocking();
+            return None;
+        }
         let base = blocks.base.load(Relaxed);
         let (slab, offset) = part.locate(base)?;
         // SAFETY: this thread owns every block, and their work has completed.

@@ -22,6 +22,7 @@ pub struct Report {
 #[derive(Default)]
 pub(super) struct ThreadState {
     pub backing_off: bool,
+    must_not_wait: bool,
     /// The address of the word that it read last, and the value.
     pub last_read: (usize, u64),
 }
@@ -106,6 +107,18 @@ pub fn choose() -> bool {
 /// Notes that this execution has had an outcome.
 pub fn reach(outcome: &'static str) {
     with(|all| all.report.reached.push(outcome));
+}
+
+/// Runs `operation`, and fails if it backs off or sleeps.
+pub fn without_waiting<R>(operation: impl FnOnce() -> R) -> R {
+    with_thread(|me| me.must_not_wait = true);
+    let result = operation();
+    with_thread(|me| me.must_not_wait = false);
+    result
+}
+
+pub(super) fn begin_wait() {
+    assert!(!with_thread(|me| me.must_not_wait), "an operation that must not wait has waited");
 }
 
 /// While this is on, dropping an atomic fails unless every access to it happened before. loom does

@@ -17,6 +17,7 @@ pub fn now() -> u64 {
 }
 
 fn would_sleep(word: &AtomicU32, expected: u32) -> bool {
+    execution::begin_wait();
     let spurious = execution::with(|all| all.spurious_wakes > 0) && choose();
     if spurious {
         execution::with(|all| all.spurious_wakes = all.spurious_wakes.saturating_sub(1));

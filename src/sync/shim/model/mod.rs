@@ -21,6 +21,7 @@ pub(crate) use global;
 
 /// Spinning has no end of schedules, so the thread's next load sleeps until the word has changed.
 pub fn back_off(_round: u32) {
+    execution::begin_wait();
     execution::reach("backed off");
     execution::with_thread(|thread| thread.backing_off = true);
 }

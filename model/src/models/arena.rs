@@ -1,0 +1,226 @@
+//! The static profile's pools, which are the same code as the parts of a backed pool, and are small
+//! enough to explore without a bound.
+
+use std::mem::MaybeUninit;
+
+use fencepool::arena::{self, Arena, Fixed, Heap};
+use fencepool::{Deadline, ErrorKind, Frontier, Os, Outcome, Point, Request, Reservation, Result};
+
+use crate::harness::{Cell, Model, both, model, reach};
+
+pub const MODELS: &[Model] = &[
+    model!(fixed_steady_acquires_race).reaches(&["lost a race"]),
+    model!(fixed_steady_acquire_against_release).reaches(&["served", "exhausted"]),
+    model!(fixed_steady_acquire_against_a_later_release).reaches(&["served", "exhausted"]),
+    model!(fixed_search_misses_no_free_block),
+    model!(fixed_count_misses_no_free_block),
+    model!(fixed_releases_claim_one_shelf),
+    model!(fixed_takes_all_or_none).reaches(&["served", "exhausted"]),
+    model!(fixed_digging_wakes_a_sleeper).spurious_wakes(0).reaches(&["slept"]),
+    model!(fixed_release_wakes).spurious_wakes(0).reaches(&["slept"]),
+    model!(heap_acquires_race).reaches(&["backed off"]),
+    model!(heap_release_against_acquire).reaches(&["served", "exhausted"]),
+    model!(heap_release_wakes).reaches(&["slept", "woke spuriously"]),
+    model!(heap_completion_wakes).spurious_wakes(0).reaches(&["slept"]),
+    model!(heap_failure_wakes).spurious_wakes(0).reaches(&["slept"]),
+    model!(heap_time_out_races_a_release).spurious_wakes(0).reaches(&["served", "timed out"]),
+];
+
+const UNIT: u64 = 256;
+const ANYONE: &Frontier = &Frontier::new();
+
+fn at(epoch: u64) -> Point {
+    arena::timeline(0).unwrap().at(epoch)
+}
+
+/// The arena's bytes: 1 while a unit has an owner.
+#[derive(Default)]
+struct Memory([Cell; 3]);
+
+impl Memory {
+    fn cell(&self, reservation: &Reservation<'_>) -> &Cell {
+        &self.0[(reservation.address() / UNIT) as usize]
+    }
+
+    fn own<'p>(&self, reservation: Reservation<'p>) -> Reservation<'p> {
+        assert_eq!(self.cell(&reservation).get(), 0, "a unit has two owners");
+        self.cell(&reservation).set(1);
+        reservation
+    }
+
+    fn take<'p>(&self, outcome: Result<Outcome<Reservation<'p>>>) -> Option<Reservation<'p>> {
+        outcome.unwrap().ready().map(|reservation| self.own(reservation))
+    }
+
+    fn release(&self, reservation: Reservation<'_>, death: Point) {
+        self.cell(&reservation).set(0);
+        reservation.release(death);
+    }
+}
+
+fn note(served: bool) {
+    reach(if served { "served" } else { "exhausted" });
+}
+
+/// Runs a model on a fixed pool whose blocks were released at these epochs, the last on top.
+fn on_fixed(epochs: &[u64], model: impl FnOnce(&Fixed<'_, Os>, &Memory)) {
+    let mut metadata = vec![MaybeUninit::uninit(); arena::fixed_metadata_size(epochs.len())];
+    let arena = Arena::new(0, epochs.len() as u64 * UNIT, UNIT);
+    let pool = Fixed::new(arena, UNIT, &mut metadata).unwrap();
+    let all: Vec<_> = epochs.iter().map(|_| pool.acquire(UNIT, ANYONE).unwrap().ready()).collect();
+    all.into_iter().zip(epochs).for_each(|(block, &epoch)| block.unwrap().release(at(epoch)));
+    model(&pool, &Memory::default());
+    assert_eq!(pool.stats().free_bytes, epochs.len() as u64 * UNIT);
+}
+
+fn on_heap(units: u64, model: impl FnOnce(&Heap<'_, Os>, &Memory)) {
+    let mut metadata = vec![MaybeUninit::uninit(); arena::heap_metadata_size(2)];
+    let pool = Heap::new(Arena::new(0, units * UNIT, UNIT), 2, &mut metadata).unwrap();
+    model(&pool, &Memory::default());
+    let stats = pool.stats();
+    assert_eq!(stats.free_bytes + stats.quarantined_bytes, units * UNIT);
+}
+
+fn fixed_steady_acquires_race() {
+    on_fixed(&[1, 1], |pool, memory| {
+        let take = || memory.take(pool.acquire(UNIT, &at(1).into())).unwrap();
+        drop(both(take, take));
+    });
+}
+
+fn fixed_steady_acquire_against_release() {
+    on_fixed(&[1], |pool, memory| {
+        let take = || memory.take(pool.acquire(UNIT, &at(1).into()));
+        let held = take().unwrap();
+        note(both(take, || memory.release(held, at(1))).0.is_some());
+    });
+}
+
+/// The block is back on top with a later epoch, which the first thread is not ordered after.
+fn fixed_steady_acquire_against_a_later_release() {
+    on_fixed(&[1], |pool, memory| {
+        let take = || memory.take(pool.acquire(UNIT, &at(1).into()));
+        let (mine, theirs) = both(take, || take().map(|block| memory.release(block, at(2))));
+        assert!(mine.is_some() != theirs.is_some(), "one of them gets the block");
+        note(mine.is_some());
+    });
+}
+
+/// One block stays free throughout, under one that is taken and comes back pending.
+fn fixed_search_misses_no_free_block() {
+    on_fixed(&[0, 0], |pool, memory| {
+        let take = || memory.take(pool.acquire(UNIT, ANYONE)).expect("a free block was missed");
+        drop(both(take, || memory.release(take(), at(1))));
+    });
+}
+
+/// The same with two, where the search follows the links.
+fn fixed_count_misses_no_free_block() {
+    on_fixed(&[0, 0, 0], |pool, memory| {
+        let mut two = [None, None];
+        let take = || memory.take(pool.acquire(UNIT, ANYONE)).unwrap();
+        let count = || pool.acquire_many(&mut two, ANYONE).unwrap();
+        assert!(both(count, || memory.release(take(), at(1))).0, "a free block was missed");
+    });
+}
+
+/// A thread finds its own release again, on a shelf that the other has only just claimed.
+fn fixed_releases_claim_one_shelf() {
+    on_fixed(&[0, 0], |pool, memory| {
+        let take = || memory.take(pool.acquire(UNIT, ANYONE));
+        let (mine, theirs) = (take().unwrap(), take().unwrap());
+        pool.complete(at(1));
+        let again = || {
+            memory.release(mine, at(1));
+            take().expect("a free block was missed")
+        };
+        drop(both(again, || memory.release(theirs, at(1))));
+    });
+}
+
+fn fixed_takes_all_or_none() {
+    on_fixed(&[0, 0], |pool, memory| {
+        let mut two = [None, None];
+        let (all, one) = both(
+            || pool.acquire_many(&mut two, ANYONE).unwrap(),
+            || memory.take(pool.acquire(UNIT, ANYONE)),
+        );
+        assert_eq!(two.map(|block| block.map(|block| memory.own(block)).is_some()), [all; 2]);
+        assert!(all != one.is_some());
+        note(all);
+    });
+}
+
+/// To reach the older block, one thread moves the newer, which the other may just then look for.
+fn fixed_digging_wakes_a_sleeper() {
+    on_fixed(&[1, 2], |pool, memory| {
+        let sleep = || memory.own(pool.allocate(UNIT, &at(2).into()).unwrap());
+        drop(both(sleep, || memory.take(pool.acquire(UNIT, &at(1).into()))));
+    });
+}
+
+fn fixed_release_wakes() {
+    on_fixed(&[0], |pool, memory| {
+        let take = || memory.own(pool.allocate(UNIT, ANYONE).unwrap());
+        let held = take();
+        drop(both(take, || memory.release(held, at(0))));
+    });
+}
+
+fn heap_acquires_race() {
+    on_heap(2, |pool, memory| {
+        let take = || memory.take(pool.acquire(UNIT, ANYONE)).unwrap();
+        drop(both(take, take));
+    });
+}
+
+/// The frontier travels through the inbox with its range.
+fn heap_release_against_acquire() {
+    on_heap(1, |pool, memory| {
+        let take = || memory.take(pool.acquire(UNIT, &at(1).into()));
+        let held = take().unwrap();
+        let (next, ()) = both(take, || memory.release(held, at(1)));
+        assert!(next.iter().all(|next| next.frontier().points() == [at(1)]));
+        note(next.is_some());
+    });
+}
+
+fn heap_release_wakes() {
+    on_heap(1, |pool, memory| {
+        let take = || memory.own(pool.allocate(UNIT, ANYONE).unwrap());
+        let held = take();
+        drop(both(take, || memory.release(held, at(0))));
+    });
+}
+
+fn heap_completion_wakes() {
+    on_heap(1, |pool, memory| {
+        let take = || memory.own(pool.allocate(UNIT, ANYONE).unwrap());
+        take().release(at(1));
+        drop(both(take, || {
+            memory.0[0].set(0);
+            pool.complete(at(1));
+        }));
+    });
+}
+
+fn heap_failure_wakes() {
+    on_heap(1, |pool, _| {
+        pool.allocate(UNIT, ANYONE).unwrap().release(at(1));
+        let (next, ()) = both(|| pool.allocate(UNIT, ANYONE), || pool.fail(at(1).timeline()));
+        assert_eq!(next.unwrap_err().kind(), ErrorKind::Quarantined);
+    });
+}
+
+fn heap_time_out_races_a_release() {
+    on_heap(1, |pool, memory| {
+        let request = Request::new(UNIT).deadline(Deadline::at(10));
+        let take = || pool.allocate(request, ANYONE).map(|range| memory.own(range));
+        let held = take().unwrap();
+        match both(take, || memory.release(held, at(0))).0 {
+            Ok(_) => reach("served"),
+            Err(error) if error.kind() == ErrorKind::TimedOut => reach("timed out"),
+            Err(error) => panic!("{error}"),
+        }
+    });
+}

@@ -1,0 +1,119 @@
+//! A request with no deadline, against each thing that has to end its sleep (promise 4).
+
+use fencepool::{Deadline, DeviceWait, ErrorKind, Member, Request};
+
+use crate::device::{Rig, UNIT, at_once, slabs};
+use crate::harness::{Model, both, model};
+
+const fn sleeper(model: Model) -> Model {
+    model.spurious_wakes(0).reaches(&["slept"])
+}
+
+pub const MODELS: &[Model] = &[
+    sleeper(model!(against_a_release)),
+    sleeper(model!(against_the_release_of_a_block)),
+    sleeper(model!(against_a_steady_free)),
+    sleeper(model!(against_progress)),
+    sleeper(model!(against_a_failure)),
+    sleeper(model!(against_its_frontier_growing)),
+    sleeper(model!(against_a_raised_budget)),
+    sleeper(model!(against_close)),
+    sleeper(model!(close_against_a_release)),
+    sleeper(model!(behind_a_request_that_leaves_the_line)),
+];
+
+fn release_of(member: Member) {
+    let (rig, pool) = Rig::new(member, 1);
+    let held = rig.allocate(&pool, UNIT).unwrap();
+    both(|| drop(rig.allocate(&pool, UNIT).unwrap()), || held.release());
+    rig.finish(&pool);
+}
+
+fn against_a_release() {
+    release_of(slabs());
+}
+
+fn against_the_release_of_a_block() {
+    release_of(Member::fixed(UNIT, UNIT, 1));
+}
+
+/// The steady free signals nobody, so it must stand aside for a request that may sleep.
+fn against_a_steady_free() {
+    let (rig, pool) = Rig::new(slabs(), 1);
+    let queue = pool.queue().unwrap();
+    drop(rig.alloc(&queue, UNIT));
+    let held = rig.alloc(&queue, UNIT).unwrap();
+    let ordered = queue.frontier();
+    both(|| drop(pool.allocate(UNIT, &ordered).unwrap()), || held.release());
+    rig.finish(&pool);
+}
+
+/// Nobody has closed the epoch of the free, so the request has to.
+fn against_progress() {
+    let (rig, pool) = Rig::new(slabs(), 1);
+    let queue = pool.queue().unwrap();
+    drop(rig.alloc(&queue, UNIT));
+    both(|| drop(rig.allocate(&pool, UNIT).unwrap()), || rig.complete(&queue));
+    rig.finish(&pool);
+}
+
+fn against_a_failure() {
+    let (rig, pool) = Rig::new(slabs(), 1);
+    let queue = pool.queue().unwrap();
+    drop(rig.alloc(&queue, UNIT));
+    let (error, ()) = both(|| rig.allocate(&pool, UNIT).err(), || rig.fail(&queue));
+    assert_eq!(error.unwrap().kind(), ErrorKind::Quarantined);
+    assert_eq!(pool.close(Deadline::NOW).unwrap_err().kind(), ErrorKind::Quarantined);
+    assert_eq!((pool.stats().quarantined_bytes, rig.committed_units()), (UNIT, 1));
+}
+
+/// The queue's frontier must grow after its wait is enqueued, and then wake the request.
+fn against_its_frontier_growing() {
+    let (rig, pool) = Rig::new(slabs(), 1);
+    let (producer, consumer) = (pool.queue().unwrap(), pool.queue().unwrap());
+    drop(rig.alloc(&producer, UNIT));
+    let event = producer.record().unwrap();
+    let request = Request::new(UNIT).device_wait(DeviceWait::Never);
+    drop(both(|| rig.alloc(&consumer, request).unwrap(), || consumer.wait(&event).unwrap()));
+    rig.finish(&pool);
+}
+
+fn against_a_raised_budget() {
+    let (rig, pool) = Rig::new(slabs(), 1);
+    let held = rig.allocate(&pool, UNIT).unwrap();
+    let raise = || {
+        rig.allow(2);
+        pool.set_budget(2 * UNIT).unwrap();
+    };
+    drop((both(|| rig.allocate(&pool, UNIT).unwrap(), raise), held));
+    rig.finish(&pool);
+}
+
+fn against_close() {
+    let (rig, pool) = Rig::new(slabs(), 1);
+    let held = rig.allocate(&pool, UNIT).unwrap();
+    let (error, closed) = both(|| rig.allocate(&pool, UNIT).err(), || pool.close(Deadline::NOW));
+    assert_eq!(error.unwrap().kind(), ErrorKind::Closed);
+    assert_eq!(closed.unwrap_err().kind(), ErrorKind::TimedOut);
+    drop(held);
+    rig.finish(&pool);
+}
+
+fn close_against_a_release() {
+    let (rig, pool) = Rig::new(slabs(), 1);
+    let held = rig.allocate(&pool, UNIT).unwrap();
+    both(|| pool.close(Deadline::NEVER).unwrap(), || held.release());
+    assert_eq!(rig.committed_units(), 0);
+}
+
+/// In a fair pool a small request waits behind a large one, until that gives up.
+fn behind_a_request_that_leaves_the_line() {
+    let (rig, builder) = Rig::builder(Member::fixed(UNIT, UNIT, 2), 2);
+    let pool = builder.fair(true).build().unwrap();
+    let (queue, held) = (pool.queue().unwrap(), rig.allocate(&pool, UNIT).unwrap());
+    let (small, large) =
+        both(|| rig.allocate(&pool, UNIT).unwrap(), || queue.alloc_many(at_once(1), 2));
+    assert_eq!(large.unwrap_err().kind(), ErrorKind::TimedOut);
+    drop((small, held));
+    rig.finish(&pool);
+}
