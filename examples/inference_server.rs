@@ -31,7 +31,7 @@ fn main() -> Result<()> {
             let reply = reply.join().expect("a request does not panic")?;
             assert_eq!(reply, u64::from(client) * tokens(client), "the cache was overwritten");
         }
-        Ok(())
+        Result::<()>::Ok(())
     })?;
 
     // A request that could never fit is refused at once, and holds up nobody.

@@ -155,3 +155,11 @@ impl fmt::Display for Shortage {
 }
 
 impl core::error::Error for Error {}
+
+/// With a second conversion in every build, no caller's `?` can infer its type from there being only
+/// one, and so stop compiling when a feature or a release adds another.
+impl From<core::convert::Infallible> for Error {
+    fn from(never: core::convert::Infallible) -> Self {
+        match never {}
+    }
+}

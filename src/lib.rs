@@ -35,6 +35,19 @@ pub use {
     timeline::semaphore::{Callback, Compatibility, Semaphore, Timepoint, Timepoints, Wait},
 };
 
+/// Runs the manual's examples as tests.
+#[cfg(doctest)]
+mod manual {
+    #[doc = include_str!("../docs/buffers.md")]
+    struct Buffers;
+    #[doc = include_str!("../docs/pools.md")]
+    struct Pools;
+    #[doc = include_str!("../docs/semaphores.md")]
+    struct Semaphores;
+    #[doc = include_str!("../docs/static.md")]
+    struct Static;
+}
+
 /// The layers under the public API, for the models and the fuzz targets. No build that ships has it.
 #[cfg(any(loom, fuzzing))]
 #[doc(hidden)]

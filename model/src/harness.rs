@@ -77,7 +77,9 @@ impl Model {
         let mut loom = loom::model::Builder::new();
         (loom.max_duration, loom.max_permutations, loom.checkpoint_file) = (None, None, None);
         (loom.preemption_bound, loom.max_branches) = (self.preemptions, 20_000);
-        if let Ok(p) = std::env::var("P") { loom.preemption_bound = p.parse().ok(); } //TEMP
+        if let Ok(p) = std::env::var("P") {
+            loom.preemption_bound = p.parse().ok();
+        } //TEMP
         let most: u64 = std::env::var("MAX").map_or(MOST_EXECUTIONS, |m| m.parse().unwrap()); //TEMP
         let Self { run, spurious_wakes, .. } = *self;
         loom.check(move || {

@@ -167,7 +167,3 @@ macro_rules! common_methods {
     };
 }
 use common_methods;
-
-#[cfg(doctest)]
-#[doc = include_str!("../../docs/static.md")]
-struct Manual;

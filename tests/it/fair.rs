@@ -89,7 +89,9 @@ fn closing_fails_the_whole_line_and_an_impossible_request_does_not_join_it() -> 
         assert_error(pool.allocate(2 * PAGE, ANYONE), ErrorKind::TooLarge, "the budget");
         assert_eq!(pool.allocate(0, ANYONE)?.size(), 0);
         assert_error(pool.close(Deadline::NOW), ErrorKind::TimedOut, "2097152 live");
-        line.map(|blocked| assert_error(blocked.woken(), ErrorKind::Closed, "closed"));
+        for blocked in line {
+            assert_error(blocked.woken(), ErrorKind::Closed, "closed");
+        }
         Ok(())
     })
 }

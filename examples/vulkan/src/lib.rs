@@ -20,8 +20,8 @@ use fencepool::backend::{Backend, Memory, Stream};
 use fencepool::{Properties, Result};
 
 use crate::context::Context;
-pub use crate::memory::locate;
 use crate::memory::MemoryType;
+pub use crate::memory::locate;
 use crate::scheduler::Scheduler;
 pub use crate::stream::VulkanStream;
 

@@ -94,7 +94,12 @@ impl MemoryType {
     }
 
     /// Fills in `buffer` and `memory` as it goes, so that the caller can undo a failure.
-    fn build(&self, size: u64, buffer: &mut vk::Buffer, memory: &mut vk::DeviceMemory) -> Result<Slab> {
+    fn build(
+        &self,
+        size: u64,
+        buffer: &mut vk::Buffer,
+        memory: &mut vk::DeviceMemory,
+    ) -> Result<Slab> {
         let (device, needs);
         (device, (*buffer, needs)) = (&self.context.device, create_buffer(&self.context, size)?);
         let info = vk::MemoryAllocateInfo::default()

@@ -53,7 +53,9 @@ fn copy(queue: &Queue, from: &Buffer, to: &Buffer) {
 }
 
 fn holds(buffer: &Buffer, byte: u8) -> bool {
-    buffer.read_bytes(Deadline::after(PATIENCE), |bytes| bytes.iter().all(|&it| it == byte)).unwrap()
+    buffer
+        .read_bytes(Deadline::after(PATIENCE), |bytes| bytes.iter().all(|&it| it == byte))
+        .unwrap()
 }
 
 fn on_the_host(queue: &Queue, size: u64) -> Buffer {
@@ -79,10 +81,10 @@ fn the_layer_is_listening() {
 fn bytes_pass_through_each_kind_of_memory() {
     validly(|device| {
         let queue = device.queue().unwrap();
-        let kinds = [Visibility::Upload, Visibility::Device, Visibility::Both, Visibility::Readback];
-        let buffers = kinds.map(|kind| {
-            queue.alloc(Request::new(4096).properties(Properties::new(kind))).unwrap()
-        });
+        let kinds =
+            [Visibility::Upload, Visibility::Device, Visibility::Both, Visibility::Readback];
+        let buffers = kinds
+            .map(|kind| queue.alloc(Request::new(4096).properties(Properties::new(kind))).unwrap());
         buffers[0].with_bytes(Deadline::NEVER, |bytes| bytes.fill(7)).unwrap();
         buffers.windows(2).for_each(|two| copy(&queue, &two[0], &two[1]));
         assert!(holds(&buffers[3], 7) && holds(&buffers[2], 7));

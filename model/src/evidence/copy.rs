@@ -48,9 +48,9 @@ fn switched(mut text: String, edits: &[(&str, &Edit)]) -> String {
 /// Files that are already right are left alone, so that cargo does not build them again.
 pub fn write() -> Result<()> {
     let (bugs, weakenings) = (seeded::bugs()?, orderings::weakenings()?);
-    let seeded = bugs.iter().flat_map(|(name, bug)| {
-        bug.edits.iter().flatten().map(move |edit| (name.as_str(), edit))
-    });
+    let seeded = bugs
+        .iter()
+        .flat_map(|(name, bug)| bug.edits.iter().flatten().map(move |edit| (name.as_str(), edit)));
     let mut edits = BTreeMap::<&str, Vec<_>>::new();
     for (name, edit) in seeded.chain(weakenings.iter().map(|(name, edit)| (name.as_str(), edit))) {
         edits.entry(&edit.file).or_default().push((name, edit));

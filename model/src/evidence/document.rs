@@ -53,11 +53,12 @@ pub fn check_names() -> Result<bool> {
     let prose: String = text.split("```").step_by(2).collect();
     let mut missing = Vec::new();
     for name in prose.split('`').skip(1).step_by(2).filter(|name| !name.contains(' ')) {
-        let exists = if name.contains("::") && !name.ends_with(':') && !name.contains(char::is_uppercase) {
-            loom::exists(name) || spin::file(name).is_some() || is_test(name)
-        } else {
-            !name.contains('/') || root(name).exists()
-        };
+        let exists =
+            if name.contains("::") && !name.ends_with(':') && !name.contains(char::is_uppercase) {
+                loom::exists(name) || spin::file(name).is_some() || is_test(name)
+            } else {
+                !name.contains('/') || root(name).exists()
+            };
         missing.extend((!exists).then(|| name.to_string()));
     }
     let plain = prose.replace("**", "");
@@ -69,7 +70,9 @@ pub fn check_names() -> Result<bool> {
 
     missing.iter().for_each(|name| println!("FAILED: {PATH} names what does not exist: {name}"));
     let mut passed = missing.is_empty();
-    for (name, reason) in bugs.iter().filter_map(|(name, bug)| Some((name, bug.edits.as_ref().err()?))) {
+    for (name, reason) in
+        bugs.iter().filter_map(|(name, bug)| Some((name, bug.edits.as_ref().err()?)))
+    {
         println!("FAILED: the patch of \"{name}\" no longer applies: {reason}");
         passed = false;
     }

@@ -63,7 +63,8 @@ impl Shape {
     }
 
     pub fn blocks(blocks: Box<[Block]>, stride: u64) -> Self {
-        let (fixed, (base, slack, condemned, stockings)) = (pool::Fixed::new(blocks), Default::default());
+        let (fixed, (base, slack, condemned, stockings)) =
+            (pool::Fixed::new(blocks), Default::default());
         Self::Blocks(Box::new(Blocks { fixed, stride, base, slack, condemned, stockings }))
     }
 }

@@ -51,10 +51,6 @@ use crate::{Error, Result};
 /// ```
 pub struct Semaphore(Arc<Shared>);
 
-#[cfg(doctest)]
-#[doc = include_str!("../../../docs/semaphores.md")]
-struct Manual;
-
 impl Semaphore {
     /// A semaphore that the host and every queue may wait for and signal.
     /// [`Device::semaphore`](crate::Device::semaphore) makes one for certain queues.

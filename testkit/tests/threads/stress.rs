@@ -175,14 +175,14 @@ fn threads_and_their_queues_take_turns_on_a_semaphore() {
             assert_eq!(std::mem::replace(count, mine + 1), mine);
         };
         if (round + number as u64).is_multiple_of(3) {
-            turn.wait(mine, deadline)?;
+            turn.at(mine).wait(deadline)?;
             step();
             return turn.signal(mine + 1);
         }
         queue.wait_for(&turn.at(mine))?;
         queue.submit([], move |[]| step())?;
         queue.signal(&turn.at(mine + 1))?;
-        turn.wait(mine + 1, deadline)
+        turn.at(mine + 1).wait(deadline)
     });
     assert_eq!(count, rounds() * THREADS as u64);
 }
