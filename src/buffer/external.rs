@@ -1,18 +1,20 @@
 //! Memory from elsewhere, and telling its owner when nothing touches it any more.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use crate::backend::Slab;
 use crate::pool::Site;
 use crate::sync::shim::Ordering::{Acquire, Release};
 use crate::sync::shim::{AtomicBool, Mutex};
 use crate::timeline::{Frontier, Table, Tally};
-use crate::{Deadline, Error, Properties, Result};
+use crate::{Deadline, Error, Notification, Os, Properties, Result};
 
 pub struct External {
     pub slab: Slab,
     pub properties: Properties,
-    pub site: Arc<Site>,
+    /// The release job keeps the device, so that the last buffer does not take it down (promise 6).
+    pub site: Weak<Site>,
+    releaser: Arc<Notification<Os>>,
     end: Arc<End>,
 }
 
@@ -31,18 +33,22 @@ impl External {
         done: impl FnOnce(Result<()>) + Send + 'static,
     ) -> Result<Self> {
         let end = Arc::<End>::default();
-        let theirs = end.clone();
+        let (theirs, device) = (end.clone(), site.clone());
         // Acquire: pairs with `release`.
         let death = move || theirs.is_set.load(Acquire).then(|| theirs.death.lock().clone());
-        defer(site, death, done)?;
-        Ok(Self { slab, properties, site: site.clone(), end })
+        defer(site, death, move |result| {
+            done(result);
+            drop(device);
+        })?;
+        let releaser = site.releaser.notification.clone();
+        Ok(Self { slab, properties, site: Arc::downgrade(site), releaser, end })
     }
 
     pub(super) fn release(&self, death: Frontier) {
         *self.end.death.lock() = death;
         // Release: pairs with the job in `new`.
         self.end.is_set.store(true, Release);
-        self.site.releaser.notification.signal();
+        self.releaser.signal();
     }
 }
 

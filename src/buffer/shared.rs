@@ -96,12 +96,13 @@ impl Shared {
         }
     }
 
-    pub(super) fn site(&self) -> Option<&Arc<Site>> {
-        match &self.backing {
-            Backing::External(external) => Some(&external.site),
-            Backing::Transient(transient) => Some(&transient.site),
-            Backing::Pooled(_) => self.part().map(|part| &part.site),
-        }
+    pub(super) fn site(&self) -> Option<Arc<Site>> {
+        let part = match &self.backing {
+            Backing::External(external) => return external.site.upgrade(),
+            Backing::Transient(transient) => transient.cell_part(),
+            Backing::Pooled(_) => self.part(),
+        };
+        part.map(|part| part.site.clone())
     }
 
     /// The slab that the allocation lies in, and its offset there. A transient one has a handle.

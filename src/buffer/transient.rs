@@ -9,7 +9,7 @@ use std::sync::{Arc, OnceLock};
 
 use super::{Backing, Buffer};
 use crate::backend::Slab;
-use crate::pool::{Lease, Site};
+use crate::pool::{Lease, Part};
 use crate::sync::shim::Ordering::Relaxed;
 use crate::sync::shim::{AtomicBool, Mutex};
 use crate::{Error, ErrorKind, Frontier, Pool, Properties, Request, Result};
@@ -92,7 +92,6 @@ impl Drop for Tenancy {
 /// The buffer's side.
 pub struct Transient {
     pub(super) handle: Handle,
-    pub(super) site: Arc<Site>,
     pub(super) size: u64,
     pub(super) properties: Properties,
     cell: Lease,
@@ -112,11 +111,10 @@ impl Transient {
         let no_room = || Error::fixed(ErrorKind::OutOfMemory, "no pinned memory for a handle");
         let cell = pool.core.cells()?.acquire(size_of::<[u64; 2]>() as u64, &Frontier::new())?;
         let cell = cell.ready().ok_or_else(no_room)?;
-        let site = pool.core.site.clone();
         let handle = Handle(Arc::new(Cell {
             address: cell.address(),
             place: Pool::locate(&cell).ok_or_else(no_room)?,
-            generation: site.generations.fetch_add(1, Relaxed) + 1,
+            generation: pool.core.site.generations.fetch_add(1, Relaxed) + 1,
             memory: OnceLock::new(),
             is_freed: AtomicBool::new(false),
         }));
@@ -126,7 +124,13 @@ impl Transient {
             Arc::new(Tenancy { lease: Mutex::new(Lease::EMPTY), death: Mutex::default() });
         let unbound = Unbound { handle: handle.clone(), tenancy: tenancy.clone() };
         let cell = Lease::new(cell).0;
-        Ok((Box::new(Self { handle, site, size, properties, cell, tenancy }), unbound))
+        Ok((Box::new(Self { handle, size, properties, cell, tenancy }), unbound))
+    }
+
+    /// What the handle's cell lies in, which is on the buffer's device.
+    pub(super) fn cell_part(&self) -> Option<&Part> {
+        // SAFETY: only `release` and the drop release the lease, and neither can during this borrow.
+        unsafe { self.cell.part() }
     }
 
     /// Takes the death frontier twice, since a copy could allocate (promise 6).
