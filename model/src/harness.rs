@@ -17,7 +17,7 @@ pub use fencepool::internals::shim::execution::{choose, reach};
 pub use fencepool::internals::shim::thread;
 
 /// A model that gets this far fails: loom's own limits would end it as a success.
-const MOST_EXECUTIONS: u64 = 3_000_000;
+const MOST_EXECUTIONS: u64 = 300_000;
 
 #[derive(Clone, Copy)]
 pub struct Model {
@@ -77,14 +77,10 @@ impl Model {
         let mut loom = loom::model::Builder::new();
         (loom.max_duration, loom.max_permutations, loom.checkpoint_file) = (None, None, None);
         (loom.preemption_bound, loom.max_branches) = (self.preemptions, 20_000);
-        if let Ok(p) = std::env::var("P") {
-            loom.preemption_bound = p.parse().ok();
-        } //TEMP
-        let most: u64 = std::env::var("MAX").map_or(MOST_EXECUTIONS, |m| m.parse().unwrap()); //TEMP
         let Self { run, spurious_wakes, .. } = *self;
         loom.check(move || {
             let before = EXECUTIONS.fetch_add(1, Relaxed);
-            assert!(before < most, "the model is too large to finish");
+            assert!(before < MOST_EXECUTIONS, "the model is too large to finish");
             let report = execution::run(spurious_wakes, run);
             let (threads, reached) = &mut *SEEN.lock().unwrap();
             *threads = report.threads.max(*threads);

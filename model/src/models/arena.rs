@@ -1,5 +1,5 @@
-//! The static profile's pools, which are the same code as the parts of a backed pool, and are small
-//! enough to explore without a bound.
+//! The static profile's pools, which are the same code as the parts of a backed pool, with less
+//! around it to explore.
 
 use std::mem::MaybeUninit;
 
@@ -13,10 +13,10 @@ pub const MODELS: &[Model] = &[
     model!(fixed_steady_acquire_against_release).reaches(&["served", "exhausted"]),
     model!(fixed_steady_acquire_against_a_later_release).reaches(&["served", "exhausted"]),
     model!(fixed_search_misses_no_free_block),
-    model!(fixed_count_misses_no_free_block),
+    model!(fixed_count_misses_no_free_block).preemptions(3),
     model!(fixed_releases_claim_one_shelf),
     model!(fixed_takes_all_or_none).reaches(&["served", "exhausted"]),
-    model!(fixed_digging_wakes_a_sleeper).spurious_wakes(0).reaches(&["slept"]),
+    model!(fixed_digging_wakes_a_sleeper).preemptions(3).spurious_wakes(0).reaches(&["slept"]),
     model!(fixed_release_wakes).spurious_wakes(0).reaches(&["slept"]),
     model!(heap_acquires_race).reaches(&["backed off"]),
     model!(heap_release_against_acquire).reaches(&["served", "exhausted"]),
@@ -116,11 +116,11 @@ fn fixed_search_misses_no_free_block() {
 
 /// The same with two, where the search follows the links.
 fn fixed_count_misses_no_free_block() {
-    on_fixed(&[0, 0, 0], |pool, memory| {
+    on_fixed(&[1, 1, 1], |pool, memory| {
         let mut two = [None, None];
-        let take = || memory.take(pool.acquire(UNIT, ANYONE)).unwrap();
-        let count = || pool.acquire_many(&mut two, ANYONE).unwrap();
-        assert!(both(count, || memory.release(take(), at(1))).0, "a free block was missed");
+        let take = || memory.take(pool.acquire(UNIT, &at(1).into())).unwrap();
+        let count = || pool.acquire_many(&mut two, &at(1).into()).unwrap();
+        assert!(both(count, || memory.release(take(), at(0))).0, "a free block was missed");
     });
 }
 

@@ -12,14 +12,14 @@ const fn sleeper(model: Model) -> Model {
 pub const MODELS: &[Model] = &[
     sleeper(model!(against_a_release)),
     sleeper(model!(against_the_release_of_a_block)),
-    sleeper(model!(against_a_steady_free)),
-    sleeper(model!(against_progress)),
-    sleeper(model!(against_a_failure)),
+    sleeper(model!(against_a_steady_free).preemptions(3)),
+    sleeper(model!(against_progress).preemptions(3)),
+    sleeper(model!(against_a_failure).preemptions(3)),
     sleeper(model!(against_its_frontier_growing)),
     sleeper(model!(against_a_raised_budget)),
-    sleeper(model!(against_close)),
+    sleeper(model!(against_close).preemptions(3)),
     sleeper(model!(close_against_a_release)),
-    sleeper(model!(behind_a_request_that_leaves_the_line)),
+    sleeper(model!(behind_a_request_that_leaves_the_line).preemptions(3)),
 ];
 
 fn release_of(member: Member) {

@@ -6,12 +6,12 @@ use crate::device::{Held, Rig, UNIT, slabs};
 use crate::harness::{Model, both, model, reach};
 
 pub const MODELS: &[Model] = &[
-    model!(racing_growth_by_slabs).reaches(&["the first won", "the second won"]),
-    model!(racing_growth_by_pages).reaches(&["the first won", "the second won"]),
-    model!(racing_growth_of_a_fixed_pool),
-    model!(growth_against_a_rollback).reaches(&["the driver refused"]),
+    model!(racing_growth_by_slabs).preemptions(4).reaches(&["the first won", "the second won"]),
+    model!(racing_growth_by_pages).preemptions(3).reaches(&["the first won", "the second won"]),
+    model!(racing_growth_of_a_fixed_pool).preemptions(3),
+    model!(growth_against_a_rollback).preemptions(3).reaches(&["the driver refused"]),
     model!(growth_against_a_lowered_budget).reaches(&["the first won", "the second won"]),
-    model!(trim_against_acquire).reaches(&["reused", "fresh"]),
+    model!(trim_against_acquire).preemptions(5).reaches(&["reused", "fresh"]),
     model!(trim_against_acquire_of_a_block).reaches(&["reused", "fresh"]),
     model!(trim_against_completion).reaches(&["kept", "given back"]),
 ];

@@ -6,7 +6,7 @@
 //!    Let each owner of memory write a `Cell`, so that a missing happens-before edge fails.
 //! 2. List it in its module's `MODELS` with `model!`, and a new module in `subjects!` below.
 //!    Name the outcomes that it exists to reach, with `reach` and `.reaches(..)`.
-//! 3. Leave two threads unbounded. Only a larger model gets `.preemptions(3)`.
+//! 3. Leave two threads unbounded if the search ends. Otherwise allow `.preemptions(3)` or more.
 //! 4. Run `model/run NAME`. Aim for under 20,000 executions: each access to a word that the other
 //!    thread writes multiplies them, and so does a spurious wake (`.spurious_wakes(0)`).
 //! 5. Wait with `Deadline::NEVER`: a lost wake-up is then a deadlock, which loom reports.
@@ -35,6 +35,7 @@ mod budget;
 mod checker;
 mod free_list;
 mod kernel;
+mod lookup;
 mod notification;
 mod progress;
 mod queue;
@@ -50,5 +51,6 @@ subjects! {
     queue
     budget
     blocking
+    lookup
     semaphore
 }

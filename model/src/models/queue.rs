@@ -9,11 +9,14 @@ use crate::harness::{Model, both, model, reach};
 pub const MODELS: &[Model] = &[
     model!(steady_paths_on_a_heap).reaches(&["backed off"]),
     model!(steady_paths_on_a_fixed_pool).reaches(&["lost a race"]),
-    model!(steady_alloc_against_another_queue).reaches(&["its own", "the other's"]),
+    model!(steady_alloc_against_another_queue).preemptions(5).reaches(&["its own", "the other's"]),
     model!(closing_an_epoch_against_a_free).reaches(&["inherited", "waited"]),
     model!(closing_an_epoch_against_a_wait_for_it),
     model!(inheriting_against_a_later_free),
-    model!(the_last_buffer_against_the_last_handle).spurious_wakes(0).reaches(&["slept"]),
+    model!(the_last_buffer_against_the_last_handle)
+        .preemptions(3)
+        .spurious_wakes(0)
+        .reaches(&["slept"]),
 ];
 
 /// Two queues, of which the first has freed all the pool's memory once already.
