@@ -37,7 +37,7 @@ inline allocate(blocks) {
         od;
         end_observe();
         line??eval(_pid);
-        signal() /* the next in line */
+        signal()
     fi
 }
 

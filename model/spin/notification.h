@@ -9,9 +9,7 @@
 byte observers;
 bit signalled[THREADS], asleep[THREADS];
 
-inline set_all(bits, value) {
-    d_step { bits[0] = value; bits[1] = value; bits[2] = value; bits[3] = value }
-}
+#define set_all(bits, value) d_step { bits[0] = value; bits[1] = value; bits[2] = value; bits[3] = value }
 
 inline wake_all() {
     set_all(asleep, 0)

@@ -156,10 +156,14 @@ fn a_buffer_used_on_forty_queues_is_reused_after_the_last_of_them() -> Result<()
 
 #[test]
 fn neither_half_of_a_pending_range_reaches_another_queue_unordered() -> Result<()> {
-    for takes_half_back in [false, true] {
+    for (takes_half_back, shared) in [(false, false), (true, false), (false, true), (true, true)] {
         let sim = Sim::new();
-        let [a, b] = queues(&pool(&sim, 8 * KIB));
+        let [a, b, reader] = queues(&pool(&sim, 8 * KIB));
         let whole = a.alloc(8 * KIB)?;
+        if shared {
+            // With two timelines, the range carries its frontier itself.
+            reader.record_use(&whole);
+        }
         let _kernel = Kernel::on(&a);
         drop(whole);
         let _half = takes_half_back.then(|| a.alloc(at_once(4 * KIB))).transpose()?;

@@ -13,6 +13,7 @@ pub const MODELS: &[Model] = &[
     model!(growth_against_a_lowered_budget).reaches(&["the first won", "the second won"]),
     model!(trim_against_acquire).preemptions(5).reaches(&["reused", "fresh"]),
     model!(trim_against_acquire_of_a_block).reaches(&["reused", "fresh"]),
+    model!(growth_and_trim_against_acquire_of_a_block).preemptions(3),
     model!(trim_against_completion).reaches(&["kept", "given back"]),
 ];
 
@@ -84,6 +85,14 @@ fn trim_against_acquire() {
 
 fn trim_against_acquire_of_a_block() {
     trim_against(Member::fixed(UNIT, UNIT, 1));
+}
+
+/// The block comes and goes between two looks of the request, which has room at every moment.
+fn growth_and_trim_against_acquire_of_a_block() {
+    let (rig, pool) = Rig::new(Member::fixed(UNIT, UNIT, 1), 1);
+    let come_and_go = || pool.reserve(UNIT).and_then(|()| pool.trim(0)).unwrap();
+    drop(both(|| acquire(&rig, &pool, 1).expect("there is room"), come_and_go));
+    rig.finish(&pool);
 }
 
 fn trim_against_completion() {
