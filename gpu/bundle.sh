@@ -6,17 +6,19 @@ cd "$(dirname "$0")/.."
 bundle=target/gpu-bundle
 if [ "${1:-}" = --debug ]; then
     # With the examples, features resolve as they do for the tests, and that build is reused.
-    cargo build --workspace --bins --examples
+    cargo build --workspace --lib --bins --examples
     built=target/debug
 else
-    cargo build --release -p fencepool-cli -p fencepool-gpu --bins
+    cargo build --release -p fencepool-cli -p fencepool-gpu -p fencepool-capi
     built=target/release
 fi
 
 rm -rf "$bundle"
 mkdir -p "$bundle/traces/quick"
 install --strip "$built/fencepool" "$built/fencepool-gpu" "$bundle"
-install gpu/run.sh "$bundle"
+install gpu/run.sh gpu/train.py "$bundle"
+install -Dm644 -t "$bundle/fencepool_torch" capi/python/fencepool_torch/*.{py,cpp} capi/include/fencepool.h
+install --strip "$built/libfencepool_c.so" "$bundle/fencepool_torch/libfencepool.so"
 cp examples/traces/{gpt2-train,relay-resnet50-train}.csv "$bundle/traces"
 head -n 100 "$bundle/traces/gpt2-train.csv" >"$bundle/traces/quick/gpt2-train.csv"
 # Far enough for the second stream to take over.

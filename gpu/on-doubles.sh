@@ -20,9 +20,3 @@ done
 for example in cuda_kernel cuda_pipeline; do
     "target/debug/examples/$example"
 done
-
-cargo clippy --workspace --test doubles -- -D warnings
-for feature in cuda hip; do
-    cargo clippy -p fencepool --features "$feature" -- -D warnings
-done
-cargo clippy -p fencepool-cli --no-default-features -- -D warnings

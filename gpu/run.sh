@@ -35,15 +35,20 @@ step() {
 }
 
 replay=(./fencepool replay --backend "$backend" --verify)
-step "conformance" 50 ./fencepool-gpu conformance "$backend"
-step "held streams" 25 ./fencepool-gpu holds "$backend"
-step "replay on one stream" 45 "${replay[@]}" "$traces/gpt2-train.csv"
-step "replay on several streams" 45 "${replay[@]}" "$traces/relay-resnet50-train.csv"
+step "conformance" 45 ./fencepool-gpu conformance "$backend"
+step "held streams" 20 ./fencepool-gpu holds "$backend"
+step "replay on one stream" 35 "${replay[@]}" "$traces/gpt2-train.csv"
+step "replay on several streams" 35 "${replay[@]}" "$traces/relay-resnet50-train.csv"
 if [ "$backend" = cuda ]; then
-    step "race" 25 ./fencepool-gpu race
-    step "benchmark" 100 ./fencepool-gpu bench "$churn" "$traces/gpt2-train.csv"
+    step "race" 20 ./fencepool-gpu race
+    step "benchmark" 70 ./fencepool-gpu bench "$churn" "$traces/gpt2-train.csv"
+    if [ $# -eq 1 ] && python3 -c 'import importlib.util as u; exit(not u.find_spec("torch"))'; then
+        step "PyTorch" 65 python3 train.py
+    else
+        echo "== skipped: the training loop, which needs PyTorch, a C++ compiler and a real driver"
+    fi
 else
-    echo "== skipped: the race and the benchmark, which are written for CUDA"
+    echo "== skipped: the race, the benchmark and PyTorch, which are written for CUDA"
 fi
 
 if [ ${#failed[@]} -gt 0 ]; then

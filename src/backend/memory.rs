@@ -80,6 +80,12 @@ pub unsafe trait Memory: Debug + Send + Sync + 'static {
         size
     }
 
+    /// The most bytes that [`allocate`](Self::allocate) can ever give in one slab. A request that
+    /// needs more fails at once, and does not wait for room.
+    fn largest_slab(&self) -> u64 {
+        u64::MAX
+    }
+
     /// Obtains a slab of `size` bytes, all committed. `size` is never 0.
     ///
     /// # Errors

@@ -106,7 +106,8 @@ impl Buffer {
             let text = format!("{len} bytes at {offset} are outside a buffer of {}", self.len);
             return Err(crate::Error::new(crate::ErrorKind::Invalid, text));
         }
-        let shared = self.shared().clone().into();
-        Ok(Self { address: self.address + offset, len, shared, ..*self })
+        let mut view = self.clone();
+        (view.address, view.len) = (self.address + offset, len);
+        Ok(view)
     }
 }

@@ -11,6 +11,7 @@ mod shared;
 mod transient;
 
 use std::fmt;
+use std::mem::ManuallyDrop;
 use std::sync::{Arc, OnceLock};
 
 pub(crate) use access::Bytes;
@@ -36,7 +37,8 @@ pub struct Buffer {
     home: &'static Slot,
     address: u64,
     len: u64,
-    shared: OnceLock<Arc<Shared>>,
+    /// The drop takes it out by value, so that no drop glue needs the address of the handle.
+    shared: ManuallyDrop<OnceLock<Arc<Shared>>>,
 }
 
 impl Buffer {
@@ -52,7 +54,16 @@ impl Buffer {
         birth: Point,
         home: &'static Slot,
     ) -> Self {
-        Self { lease, birth, home, address, len, shared: OnceLock::new() }
+        Self { lease, birth, home, address, len, shared: ManuallyDrop::default() }
+    }
+
+    /// The same handle, moved a field at a time. Where a rare call takes or returns a buffer, this
+    /// keeps the steady path's in registers: a copy of fields that have just been stored would stall.
+    #[inline(always)]
+    pub(crate) fn moved(self) -> Self {
+        let mut this = ManuallyDrop::new(self);
+        let shared = this.shared.take().map_or_else(OnceLock::new, OnceLock::from);
+        Self { shared: ManuallyDrop::new(shared), ..*this }
     }
 
     /// The device address of the first byte; 0 for an empty buffer. It means nothing on a backend
@@ -94,7 +105,7 @@ impl Buffer {
     /// A handle of the whole allocation.
     pub(crate) fn from_shared(shared: Arc<Shared>) -> Self {
         let Shared { address, len, birth, home, .. } = *shared;
-        Self { lease: Lease::EMPTY, birth, home, address, len, shared: shared.into() }
+        Self { lease: Lease::EMPTY, birth, home, address, len, shared: ManuallyDrop::new(shared.into()) }
     }
 
     /// The reservation that this was made from, if this is its only handle. Otherwise it is dropped.
@@ -123,7 +134,7 @@ impl Buffer {
     /// Gives up this handle at `now`, on a queue other than its home. `ordered` says that `now` is
     /// after the buffer's birth.
     pub(crate) fn free_elsewhere(self, now: Point, ordered: bool) {
-        let mut this = std::mem::ManuallyDrop::new(self);
+        let mut this = ManuallyDrop::new(self);
         match this.shared.take() {
             Some(shared) => shared.uses().add_user(now),
             None => {
@@ -138,14 +149,14 @@ impl Buffer {
 
 impl Clone for Buffer {
     fn clone(&self) -> Self {
-        Self { shared: self.shared().clone().into(), ..*self }
+        Self { shared: ManuallyDrop::new(self.shared().clone().into()), ..*self }
     }
 }
 
 impl Drop for Buffer {
     #[inline(always)]
     fn drop(&mut self) {
-        match self.shared.get_mut() {
+        match self.shared.take() {
             Some(shared) => shared.dropped_at_home(),
             None => {
                 let death = self.birth.timeline().at(self.home.until_now(self.birth.epoch()));

@@ -114,7 +114,8 @@ impl Shared {
         }
     }
 
-    pub(super) fn dropped_at_home(&self) {
+    #[cold]
+    pub(super) fn dropped_at_home(self: Arc<Self>) {
         self.freed_at_home.store(true, Relaxed);
     }
 

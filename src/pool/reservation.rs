@@ -1,6 +1,7 @@
 //! A range that one holder owns.
 
 use core::fmt;
+use core::mem::ManuallyDrop;
 
 use crate::range::Claim;
 use crate::timeline::{Frontier, Point, Timeline};
@@ -65,7 +66,7 @@ impl<'pool> Reservation<'pool> {
 
     /// # Safety
     ///
-    /// As for [`new`](Self::new).
+    /// As for [`new`](Self::new). The birth was a point of a frontier, so its epoch is not 0.
     #[inline(always)]
     pub(crate) unsafe fn born_at(
         source: &'pool dyn Source,
@@ -74,7 +75,7 @@ impl<'pool> Reservation<'pool> {
         size: u64,
         birth: Point,
     ) -> Self {
-        Self { source, index, address, size, death: birth.into() }
+        Self { source, index, address, size, death: Frontier::one(birth) }
     }
 
     pub(crate) fn empty() -> Self {
@@ -111,23 +112,18 @@ impl<'pool> Reservation<'pool> {
     /// cannot fail, and does not wait, allocate or call a driver.
     #[inline(always)]
     pub fn release(self, last_use: Point) {
-        match self.death.only().filter(|birth| birth.timeline() == last_use.timeline()) {
-            Some(birth) => {
-                let (source, index) = (self.source, self.index);
-                // One point is inline, so nothing leaks.
-                core::mem::forget(self);
-                // SAFETY: `new` made this the one owner of the index, and it is gone.
-                unsafe {
-                    source.release_at(index, birth.timeline(), birth.epoch().max(last_use.epoch()))
-                };
-            }
-            None => self.release_joined(last_use),
+        let mut this = ManuallyDrop::new(self);
+        let (source, index) = (this.source, this.index);
+        match this.death.only().filter(|birth| birth.timeline() == last_use.timeline()) {
+            // SAFETY: `new` made this the one owner of the index. One point is inline: nothing leaks.
+            Some(birth) => unsafe {
+                source.release_at(index, birth.timeline(), birth.epoch().max(last_use.epoch()));
+            },
+            // SAFETY: as above.
+            None => unsafe {
+                release_joined(source, index, core::mem::take(&mut this.death), last_use);
+            },
         }
-    }
-
-    #[inline(never)]
-    fn release_joined(mut self, last_use: Point) {
-        self.death.insert(last_use);
     }
 
     /// Gives up ownership without releasing.
@@ -141,6 +137,18 @@ impl<'pool> Reservation<'pool> {
     pub(crate) fn part(&self) -> Option<&'pool super::Part> {
         self.source.part()
     }
+}
+
+/// Takes a reservation's fields, so that the steady path need not put a whole one in memory.
+///
+/// # Safety
+///
+/// As for [`Source::release`].
+#[inline(never)]
+unsafe fn release_joined(source: &dyn Source, index: u32, mut death: Frontier, last_use: Point) {
+    death.insert(last_use);
+    // SAFETY: the caller's.
+    unsafe { source.release(index, death) };
 }
 
 impl Drop for Reservation<'_> {

@@ -27,7 +27,7 @@ impl Queue {
             // SAFETY: the lease is new, and its last user was this queue.
             return Ok(unsafe { Buffer::new(lease, address, request.size, self.now(), self.slot) });
         }
-        self.alloc_slowly(pool, request)
+        Ok(self.alloc_slowly(pool, request)?.moved())
     }
 
     #[cold]
@@ -160,7 +160,7 @@ impl Queue {
     pub fn free(&self, buffer: Buffer) {
         let birth = buffer.birth();
         if birth.timeline() != self.timeline || !self.slot.is_tenant(birth.epoch()) {
-            self.free_visitor(buffer);
+            self.free_visitor(buffer.moved());
         }
     }
 

@@ -19,8 +19,6 @@ const GLANCE: usize = 8;
 pub const LARGE: u64 = 1 << 20;
 
 pub struct Bins {
-    /// Bit `w` is set if and only if `words[w]` is not 0.
-    summary: u64,
     /// Bit `b` is set if and only if bin `b` has a node. Bin 0 is `NIL`'s, and never has.
     words: [u64; WORDS],
     heads: [u32; BINS],
@@ -34,7 +32,7 @@ pub fn bin_of(size: u64) -> usize {
 }
 
 impl Bins {
-    pub const EMPTY: Self = Self { summary: 0, words: [0; WORDS], heads: [NIL; BINS] };
+    pub const EMPTY: Self = Self { words: [0; WORDS], heads: [NIL; BINS] };
 
     /// A node that fits `size` well, or `NIL`.
     #[inline(always)]
@@ -101,20 +99,25 @@ impl Bins {
     /// The first bin above `bin` that has a node, or 0.
     #[inline(always)]
     fn above(&self, bin: usize) -> usize {
-        let word = bin / 64 % WORDS;
+        let (word, next) = (bin / 64 % WORDS, (bin / 64 + 1) % WORDS);
         let near = self.words[word] & !1 << (bin % 64);
-        let later = (self.summary & !1 << word).trailing_zeros() as usize;
-        let far = later % WORDS * 64 + self.words[later % WORDS].trailing_zeros() as usize;
-        select(near != 0, word * 64 + near.trailing_zeros() as usize, select(later < WORDS, far, 0))
+        let (word, bits) = select(near != 0, (word, near), (next, self.words[next]));
+        if bits != 0 { 64 * word + bits.trailing_zeros() as usize } else { self.first_from(next) }
+    }
+
+    /// The first bin that has a node, from this word of the bitmap up, or 0.
+    #[inline(always)]
+    fn first_from(&self, word: usize) -> usize {
+        let found = self.words.iter().enumerate().skip(word).find(|&(_, &bits)| bits != 0);
+        found.map_or(0, |(word, bits)| 64 * word + bits.trailing_zeros() as usize)
     }
 
     /// The last bin under `bin` that has a node, or 0.
     fn below(&self, bin: usize) -> usize {
-        let word = bin / 64 % WORDS;
-        let near = self.words[word] & !(!0 << (bin % 64));
-        let earlier = (self.summary & !(!0 << word)).checked_ilog2().map(|word| word as usize);
-        let last = |word: usize, bits: u64| Some(64 * word + bits.checked_ilog2()? as usize);
-        last(word, near).or_else(|| last(earlier?, self.words[earlier? % WORDS])).unwrap_or(0)
+        let near = (bin / 64, self.words[bin / 64 % WORDS] & !(!0 << (bin % 64)));
+        let earlier = self.words.iter().copied().enumerate().take(bin / 64).rev();
+        let last = |(word, bits): (usize, u64)| Some(64 * word + bits.checked_ilog2()? as usize);
+        [near].into_iter().chain(earlier).find_map(last).unwrap_or(0)
     }
 
     /// Pushes `index` on `bin`. `NIL` on bin 0 changes nothing.
@@ -126,7 +129,6 @@ impl Bins {
         let node = &mut nodes[index as usize];
         (node.left, node.right, node.rank) = (NIL, head, bin as u16);
         self.words[bin / 64] |= real << (bin % 64);
-        self.summary |= real << (bin / 64);
     }
 
     /// Unlinks a node that is between `left` and `right` in `bin`. Three zeros change nothing.
@@ -136,9 +138,7 @@ impl Bins {
         nodes[left as usize].right = right;
         nodes[right as usize].left = left;
         self.heads[bin] = select(left == NIL, right, self.heads[bin]);
-        let word = self.words[bin / 64] & !(u64::from(left | right == NIL) << (bin % 64));
-        self.words[bin / 64] = word;
-        self.summary &= !(u64::from(word == 0) << (bin / 64));
+        self.words[bin / 64] &= !(u64::from(left | right == NIL) << (bin % 64));
     }
 
     /// Unlinks `index` from its bin and makes it spare, if `merge` is set.

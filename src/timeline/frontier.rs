@@ -59,6 +59,8 @@ pub struct Frontier(Points);
 /// Sorted by timeline, with no epoch of 0.
 #[derive(Clone)]
 enum Points {
+    /// Leaves the rest unwritten. A move soon after would otherwise stall on the stores that fill it.
+    One(Point),
     Inline(u8, [Point; INLINE]),
     #[cfg(feature = "std")]
     Spilled(Vec<Point>),
@@ -71,10 +73,17 @@ impl Frontier {
         Self(Points::Inline(0, [Point::NONE; INLINE]))
     }
 
+    /// The frontier of a point whose epoch is not 0.
+    #[inline(always)]
+    pub(crate) const fn one(point: Point) -> Self {
+        Self(Points::One(point))
+    }
+
     /// The points, in the order of their timelines.
     #[inline]
     pub fn points(&self) -> &[Point] {
         match &self.0 {
+            Points::One(point) => core::slice::from_ref(point),
             Points::Inline(len, points) => points.get(..usize::from(*len)).unwrap_or(&[]),
             #[cfg(feature = "std")]
             Points::Spilled(points) => points,
@@ -85,7 +94,7 @@ impl Frontier {
     #[inline(always)]
     pub(crate) fn only(&self) -> Option<Point> {
         match self.0 {
-            Points::Inline(1, [point, ..]) => Some(point),
+            Points::One(point) | Points::Inline(1, [point, ..]) => Some(point),
             _ => None,
         }
     }
@@ -128,6 +137,7 @@ impl Frontier {
     pub(crate) fn reserve_one(&mut self) {
         #[cfg(feature = "std")]
         match &mut self.0 {
+            Points::One(_) => {}
             Points::Inline(len, _) if usize::from(*len) < INLINE => {}
             Points::Inline(_, points) => {
                 let mut spilled = Vec::with_capacity(2 * INLINE);
@@ -150,6 +160,8 @@ impl Frontier {
             }
         }
         match &mut self.0 {
+            Points::One(_) if kept == 0 => *self = Self::new(),
+            Points::One(_) => {}
             Points::Inline(len, _) => *len = kept as u8,
             #[cfg(feature = "std")]
             Points::Spilled(points) => points.truncate(kept),
@@ -164,6 +176,7 @@ impl Frontier {
     #[inline]
     fn points_mut(&mut self) -> &mut [Point] {
         match &mut self.0 {
+            Points::One(point) => core::slice::from_mut(point),
             Points::Inline(len, points) => points.get_mut(..usize::from(*len)).unwrap_or(&mut []),
             #[cfg(feature = "std")]
             Points::Spilled(points) => points,
@@ -173,6 +186,11 @@ impl Frontier {
     fn insert_at(&mut self, at: usize, mut point: Point) {
         self.reserve_one();
         match &mut self.0 {
+            Points::One(held) => {
+                let mut points = [Point::NONE; INLINE];
+                (points[0], points[1]) = if at == 0 { (point, *held) } else { (*held, point) };
+                self.0 = Points::Inline(2, points);
+            }
             Points::Inline(len, points) => {
                 points.iter_mut().skip(at).for_each(|held| core::mem::swap(held, &mut point));
                 *len += 1;
@@ -193,9 +211,7 @@ impl Default for Frontier {
 impl From<Point> for Frontier {
     #[inline]
     fn from(point: Point) -> Self {
-        let mut points = [Point::NONE; INLINE];
-        points[0] = point;
-        Self(Points::Inline(u8::from(point.epoch() != 0), points))
+        if point.epoch() == 0 { Self::new() } else { Self::one(point) }
     }
 }
 

@@ -126,6 +126,10 @@ unsafe impl Memory for Own {
         size.next_multiple_of(64 * KIB)
     }
 
+    fn largest_slab(&self) -> u64 {
+        1024 * KIB
+    }
+
     fn allocate(&self, size: u64) -> Result<Slab> {
         let mut slabs = self.0.lock().unwrap();
         slabs.push(Some(size));
@@ -156,6 +160,16 @@ fn slabs_come_from_the_users_callbacks_which_may_adjust_them() -> Result<()> {
     assert_eq!((&*own.0.lock().unwrap(), obtained(&sim)), (&vec![None, None], vec![]));
     let other_kind = builder(&sim).member(member.properties(Properties::HOST)).build();
     assert_error(other_kind, ErrorKind::Unsupported, "Host");
+    Ok(())
+}
+
+#[test]
+fn no_slab_is_larger_than_its_memory_allows() -> Result<()> {
+    for member in [Member::heap(), Member::direct(), Member::heap().slabs(SlabPolicy::new())] {
+        let pool = builder(&Sim::new()).member(member.memory(Arc::new(Own::default()))).build()?;
+        assert_eq!(pool.conform(1024 * KIB)?.commit, 1024 * KIB);
+        assert_error(pool.allocate(1024 * KIB + 1, ANYONE), ErrorKind::TooLarge, "largest slab");
+    }
     Ok(())
 }
 

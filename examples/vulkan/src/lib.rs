@@ -27,7 +27,7 @@ pub use crate::stream::VulkanStream;
 
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/backends.md")]
-struct Manual;
+struct VulkanManual;
 
 /// The first Vulkan 1.2 device that can compute.
 #[derive(Debug)]

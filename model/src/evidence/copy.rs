@@ -76,19 +76,14 @@ pub fn write() -> Result<()> {
     Ok(())
 }
 
-/// The copy shares the original's target folders, for the dependencies. Another version and another
-/// name keep cargo from taking what one has built for the other's.
+/// The copy's models share the original's target folder, for loom. Another name keeps cargo from
+/// taking one program for the other.
 fn adapted(path: &str, bytes: Vec<u8>) -> Result<Vec<u8>> {
     let replace = |bytes, old: &str, new: &str| match String::from_utf8(bytes)? {
         text if text.contains(old) => Ok(text.replacen(old, new, 1).into()),
         _ => Err(format!("{path} has no {old:?}").into()),
     };
     match path {
-        "Cargo.toml" => {
-            let text = String::from_utf8(bytes.clone())?;
-            let line = text.lines().find(|line| line.starts_with("version = \"")).unwrap_or("\0");
-            replace(bytes, line, &format!("{}+seeded\"", line.trim_end_matches('"')))
-        }
         "model/Cargo.toml" => replace(bytes, "\"fencepool-models\"", "\"seeded-models\""),
         "src/lib.rs" => {
             let switch = format!(
@@ -115,8 +110,9 @@ pub fn models() -> Result<PathBuf> {
 pub fn tests() -> Result<PathBuf> {
     let mut cargo = Command::new("cargo");
     cargo.current_dir(root(FOLDER));
-    cargo.args(["test", "--no-run", "--workspace", "--test", "it"]);
-    executable(cargo.arg("--target-dir").arg(root("target")))
+    cargo.args(["test", "--no-run", "-p", "fencepool", "--test", "it"]);
+    // In the original's folder, cargo would take this library for the one that ships.
+    executable(cargo.arg("--target-dir").arg(root("target/seeded-build")))
 }
 
 fn executable(cargo: &mut Command) -> Result<PathBuf> {

@@ -67,7 +67,7 @@ fn in_line(code: &str) -> Vec<(std::ops::Range<usize>, String, String)> {
 
 pub fn run(options: Options<'_>) -> Result<bool> {
     let (weakenings, reasons) = (weakenings()?, read("model/orderings.txt")?);
-    let reasons: Vec<_> = reasons.lines().filter_map(|line| line.split_once(" | ")).collect();
+    let reasons: Vec<_> = reasons.lines().filter(|line| !line.starts_with('#')).filter_map(|line| line.split_once(" | ")).collect();
     if let Some((gone, _)) = reasons.iter().find(|it| weakenings.iter().all(|(at, _)| at != it.0)) {
         return Err(format!("model/orderings.txt explains what is not there: {gone}").into());
     }

@@ -114,16 +114,16 @@ impl PoolBuilder {
             return Err(Error::invalid("a member's range of sizes is empty"));
         }
         let page = memory.page_size().filter(|&page| member.slabs.is_none() && page <= self.budget);
-        let usual = USUAL_SLAB.min(self.budget & !(GRANULE - 1)).max(GRANULE);
-        let policy = match member.slabs {
-            Some(policy) => checked(policy)?,
-            None if is_heap && page.is_none() => checked(SlabPolicy::new().multiple(usual))?,
-            None => checked(SlabPolicy::new())?,
-        };
+        let usual = USUAL_SLAB.min(self.budget.min(memory.largest_slab()) & !(GRANULE - 1));
+        let policy = member.slabs.unwrap_or(match is_heap && page.is_none() {
+            true => SlabPolicy::new().multiple(usual.max(GRANULE)),
+            false => SlabPolicy::new(),
+        });
+        let policy = checked(policy.largest(policy.largest.min(memory.largest_slab())))?;
         let mut capabilities = Capabilities {
             properties: memory.properties(),
             smallest: member.sizes.0,
-            largest: member.sizes.1.min(policy.largest),
+            largest: member.sizes.1.min(if is_heap && page.is_some() { LARGEST } else { policy.largest }),
             alignment: GRANULE,
             largest_alignment: LARGEST_ALIGNMENT,
         };

@@ -122,6 +122,14 @@ unsafe fn release_at(part: NonNull<Part>, index: u32, size: u64, timeline: Timel
     {
         return;
     }
+    // SAFETY: the caller's.
+    unsafe { release_pinned(part.into(), index, timeline, epoch) };
+}
+
+#[inline(never)]
+unsafe fn release_pinned(part: NonNull<Part>, index: u32, timeline: Timeline, epoch: u64) {
+    // SAFETY: as in `release_at`.
+    let part = unsafe { part.as_ref() };
     let _pin = part.pin(timeline);
     // SAFETY: the lease's holder gives it up.
     unsafe { part.release_at(index, timeline, epoch) };

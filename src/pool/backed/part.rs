@@ -207,6 +207,17 @@ impl Part {
         }
     }
 
+    /// Out of line, so that the release of a block needs no stack frame.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Source::release`].
+    #[inline(never)]
+    unsafe fn release_to_inbox(&self, index: u32, timeline: Timeline, epoch: u64) {
+        // SAFETY: the caller's.
+        unsafe { self.release(index, timeline.at(epoch).into()) };
+    }
+
     pub(super) fn quarantined(&self) -> u64 {
         match &self.shape {
             Shape::Heap(heap) => heap.with(&Table, |ranges| ranges.quarantined()),
@@ -230,11 +241,12 @@ impl Source for Part {
 
     #[inline]
     unsafe fn release_at(&self, index: u32, timeline: Timeline, epoch: u64) {
-        match &self.shape {
-            // SAFETY: the caller's.
-            Shape::Heap(heap) => unsafe { heap.release(index, timeline.at(epoch).into()) },
-            // SAFETY: the caller's.
-            Shape::Blocks(blocks) => unsafe { blocks.fixed.release_at(index, timeline.at(epoch)) },
+        // SAFETY: the caller's.
+        unsafe {
+            let Shape::Blocks(blocks) = &self.shape else {
+                return self.release_to_inbox(index, timeline, epoch);
+            };
+            blocks.fixed.release_at(index, timeline.at(epoch));
         }
         self.notification.signal();
     }

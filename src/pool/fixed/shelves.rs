@@ -57,30 +57,38 @@ impl Default for Shelves {
     }
 }
 
-#[inline]
+/// Timelines are numbered from 0 up, so the keys of one timeline seldom collide.
+#[inline(always)]
+fn first_probe(key: Key) -> usize {
+    let [first, second] = key.at([0; 2]).0.map(|point| point.timeline().0);
+    first.wrapping_add(second.wrapping_add(1).wrapping_mul(37)) as usize % SHELVES
+}
+
 fn probes(key: Key) -> impl Iterator<Item = usize> {
-    let home = (key.0.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 56) as usize;
-    (0..SHELVES).map(move |step| (home + step) % SHELVES)
+    (0..SHELVES).map(move |step| (first_probe(key) + step) % SHELVES)
 }
 
 impl Shelves {
-    #[inline]
+    /// `key` is not `IDLE`.
+    #[inline(always)]
     pub fn find(&self, key: Key) -> Option<&Shelf> {
-        for at in probes(key) {
-            let shelf = &self.keyed[at % SHELVES].0;
-            match shelf.key() {
-                Key::IDLE => return None,
-                held if held == key => return Some(shelf),
-                _ => {}
-            }
-        }
-        None
+        let shelf = &self.keyed[first_probe(key)].0;
+        if shelf.key() == key { Some(shelf) } else { self.search(key) }
+    }
+
+    #[inline(never)]
+    fn search(&self, key: Key) -> Option<&Shelf> {
+        let shelves = probes(key).map(|at| &self.keyed[at % SHELVES].0);
+        let mut held = shelves.map(|shelf| (shelf, shelf.key()));
+        let (shelf, held) = held.find(|&(_, held)| held == key || held == Key::IDLE)?;
+        (held == key).then_some(shelf)
     }
 
     /// Where a block with this key goes.
-    #[inline]
+    #[inline(always)]
     pub fn home(&self, key: Key) -> &Shelf {
-        self.find(key).unwrap_or_else(|| self.claim(key))
+        let shelf = &self.keyed[first_probe(key)].0;
+        if key != Key::IDLE && shelf.key() == key { shelf } else { self.claim(key) }
     }
 
     #[cold]
