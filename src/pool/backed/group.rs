@@ -57,6 +57,15 @@ impl Group {
     }
 
     #[inline(always)]
+    fn finds_plain(&self, request: &Request) -> bool {
+        request.size != 0
+            && request.alignment.is_power_of_two()
+            && request.alignment <= self.capabilities.alignment.max(GRANULE)
+            && !request.dedicated
+            && !request.work.is_capped()
+    }
+
+    #[inline(always)]
     pub fn part(&self, lane: u32, size: u64, dedicated: bool) -> &Part {
         let small = u32::from(size < self.apart.load(Relaxed));
         match self.shards {
@@ -101,12 +110,15 @@ impl Core {
     #[inline(always)]
     pub(super) fn plain_route(&self, request: &Request, lane: u32) -> Option<&Part> {
         let group = self.group_for(request)?;
-        let plain = request.size != 0
-            && request.alignment.is_power_of_two()
-            && request.alignment <= group.capabilities.alignment.max(GRANULE)
-            && !request.dedicated
-            && !request.work.is_capped();
-        (plain && self.is_calm()).then(|| group.part(lane, request.size, false))
+        (group.finds_plain(request) && self.is_calm()).then(|| group.part(lane, request.size, false))
+    }
+
+    /// The same, if the request goes to the first member and that has one part.
+    #[inline(always)]
+    pub(super) fn first_route(&self, request: &Request) -> Option<&Part> {
+        let group = self.groups.first()?;
+        let plain = group.takes(request) && group.finds_plain(request) && self.is_calm();
+        group.parts.first().filter(|_| plain)
     }
 
     /// `None` for a request of size 0. An error means that it can never succeed.

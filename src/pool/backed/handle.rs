@@ -4,9 +4,9 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::blocking::Turn;
-use super::part::Shape;
+use super::part::{Blocks, Shape};
 use super::shrink::is_timeout;
-use super::{Core, Device, Footprint, PoolBuilder, Requester};
+use super::{Core, Device, Footprint, Part, PoolBuilder, Requester};
 use crate::backend::Slab;
 use crate::sync::shim::Ordering::Relaxed;
 use crate::sync::shim::thread;
@@ -24,6 +24,8 @@ use crate::{Request, Reservation, Result, Stats};
 #[derive(Clone)]
 pub struct Pool {
     pub(crate) core: Arc<Core>,
+    /// The first member, if it is fixed. Here its stacks are four dependent loads closer.
+    first: Option<Arc<Blocks>>,
     _closer: Arc<Closer>,
 }
 
@@ -56,7 +58,11 @@ impl Pool {
 
     pub(super) fn from_core(core: Core) -> Self {
         let core = Arc::new(core);
-        Self { _closer: Arc::new(Closer(core.clone())), core }
+        let first = core.parts().next().and_then(|part| match &part.shape {
+            Shape::Blocks(blocks) => Some(blocks.clone()),
+            Shape::Heap(_) => None,
+        });
+        Self { _closer: Arc::new(Closer(core.clone())), first, core }
     }
 
     /// Tries once, for a requester that is ordered after `requester`. It never waits for memory.
@@ -75,21 +81,23 @@ impl Pool {
         requester: &Frontier,
     ) -> Result<Outcome<Reservation<'_>>> {
         let request = request.into();
-        if let Some(part) = self.core.plain_route(&request, 0)
-            && let Shape::Blocks(blocks) = &part.shape
-            && let Some((index, birth)) = blocks.fixed.take_known(requester)
+        if let Some(blocks) = &self.first
+            && let Some(part) = self.core.first_route(&request)
+            && let Some(block) = take_block(part, blocks, requester)
         {
-            let (address, size) = (blocks.address(index), blocks.stride);
-            // SAFETY: the part has just handed out the block.
-            return Ok(Outcome::Reused(unsafe {
-                Reservation::born_at(part, index, address, size, birth)
-            }));
+            return Ok(Outcome::Reused(block));
         }
         self.search(request, requester)
     }
 
     #[cold]
     fn search(&self, request: Request, known: &Frontier) -> Result<Outcome<Reservation<'_>>> {
+        if let Some(part) = self.core.plain_route(&request, 0)
+            && let Shape::Blocks(blocks) = &part.shape
+            && let Some(block) = take_block(part, blocks, known)
+        {
+            return Ok(Outcome::Reused(block));
+        }
         let who = Requester { known, queue: None, lane: 0 };
         Ok(self.core.attempt(&request, 1, who, &Turn::default())?.outcome)
     }
@@ -230,6 +238,14 @@ impl Pool {
     pub fn notification(&self) -> &Notification<Os> {
         &self.core.notification
     }
+}
+
+/// The steady path of `acquire`. `blocks` are those of `part`.
+#[inline(always)]
+fn take_block<'p>(part: &'p Part, blocks: &Blocks, known: &Frontier) -> Option<Reservation<'p>> {
+    let (index, birth) = blocks.fixed.take_known(known)?;
+    // SAFETY: the part has just handed out the block.
+    Some(unsafe { Reservation::born_at(part, index, blocks.address(index), blocks.stride, birth) })
 }
 
 impl fmt::Debug for Pool {

@@ -34,7 +34,7 @@ pub struct Blocks {
 #[allow(clippy::large_enum_variant, reason = "a box would be one more load on the steady path")]
 pub enum Shape {
     Heap(Heap),
-    Blocks(Box<Blocks>),
+    Blocks(Arc<Blocks>),
 }
 
 #[repr(align(128))]
@@ -65,7 +65,7 @@ impl Shape {
     pub fn blocks(blocks: Box<[Block]>, stride: u64) -> Self {
         let (fixed, (base, slack, condemned, stockings)) =
             (pool::Fixed::new(blocks), Default::default());
-        Self::Blocks(Box::new(Blocks { fixed, stride, base, slack, condemned, stockings }))
+        Self::Blocks(Arc::new(Blocks { fixed, stride, base, slack, condemned, stockings }))
     }
 }
 

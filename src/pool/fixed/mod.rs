@@ -156,6 +156,9 @@ impl<B: AsRef<[Block]>> Fixed<B> {
     /// The same, on any timeline of `requester`.
     #[inline(always)]
     pub fn take_known(&self, requester: &Frontier) -> Option<(u32, Point)> {
+        if let Some(known) = requester.only() {
+            return self.take_own(known);
+        }
         for &known in requester.points() {
             if let Some(taken) = self.take_own(known) {
                 return Some(taken);
