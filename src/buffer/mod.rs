@@ -105,7 +105,14 @@ impl Buffer {
     /// A handle of the whole allocation.
     pub(crate) fn from_shared(shared: Arc<Shared>) -> Self {
         let Shared { address, len, birth, home, .. } = *shared;
-        Self { lease: Lease::EMPTY, birth, home, address, len, shared: ManuallyDrop::new(shared.into()) }
+        Self {
+            lease: Lease::EMPTY,
+            birth,
+            home,
+            address,
+            len,
+            shared: ManuallyDrop::new(shared.into()),
+        }
     }
 
     /// The reservation that this was made from, if this is its only handle. Otherwise it is dropped.

@@ -8,6 +8,7 @@ mod enqueued;
 mod fair;
 mod faults;
 mod fitting;
+mod footprint;
 mod futures;
 mod properties;
 mod protocol;

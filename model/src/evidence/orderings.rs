@@ -53,7 +53,9 @@ fn in_line(code: &str) -> Vec<(std::ops::Range<usize>, String, String)> {
         start = span.end + code[span.end..].chars().next().map_or(0, char::len_utf8);
         let old = path.rsplit("Ordering::").next().unwrap_or(path);
         let Some((_, weaker)) = WEAKER.iter().find(|(name, _)| *name == old) else { continue };
-        for new in *weaker {
+        let is_fence = code[..span.start].ends_with("fence(");
+        // There is no relaxed fence.
+        for new in weaker.iter().filter(|&&new| !is_fence || new != "Relaxed") {
             let ordering = format!("core::sync::atomic::Ordering::{new}");
             found.push((span.clone(), format!("{old} to {new}"), ordering));
         }
@@ -67,7 +69,11 @@ fn in_line(code: &str) -> Vec<(std::ops::Range<usize>, String, String)> {
 
 pub fn run(options: Options<'_>) -> Result<bool> {
     let (weakenings, reasons) = (weakenings()?, read("model/orderings.txt")?);
-    let reasons: Vec<_> = reasons.lines().filter(|line| !line.starts_with('#')).filter_map(|line| line.split_once(" | ")).collect();
+    let reasons: Vec<_> = reasons
+        .lines()
+        .filter(|line| !line.starts_with('#'))
+        .filter_map(|line| line.split_once(" | "))
+        .collect();
     if let Some((gone, _)) = reasons.iter().find(|it| weakenings.iter().all(|(at, _)| at != it.0)) {
         return Err(format!("model/orderings.txt explains what is not there: {gone}").into());
     }

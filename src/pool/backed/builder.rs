@@ -123,7 +123,11 @@ impl PoolBuilder {
         let mut capabilities = Capabilities {
             properties: memory.properties(),
             smallest: member.sizes.0,
-            largest: member.sizes.1.min(if is_heap && page.is_some() { LARGEST } else { policy.largest }),
+            largest: member.sizes.1.min(if is_heap && page.is_some() {
+                LARGEST
+            } else {
+                policy.largest
+            }),
             alignment: GRANULE,
             largest_alignment: LARGEST_ALIGNMENT,
         };

@@ -110,7 +110,8 @@ impl Core {
     #[inline(always)]
     pub(super) fn plain_route(&self, request: &Request, lane: u32) -> Option<&Part> {
         let group = self.group_for(request)?;
-        (group.finds_plain(request) && self.is_calm()).then(|| group.part(lane, request.size, false))
+        (group.finds_plain(request) && self.is_calm())
+            .then(|| group.part(lane, request.size, false))
     }
 
     /// The same, if the request goes to the first member and that has one part.
