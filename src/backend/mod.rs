@@ -9,7 +9,7 @@ pub mod cuda;
 pub(crate) mod gpu;
 #[cfg(feature = "hip")]
 pub mod hip;
-pub mod host;
+pub(crate) mod host;
 mod memory;
 pub mod sim;
 mod stream;

@@ -113,7 +113,7 @@ impl Transient {
         let cell = cell.ready().ok_or_else(no_room)?;
         let handle = Handle(Arc::new(Cell {
             address: cell.address(),
-            place: Pool::locate(&cell).ok_or_else(no_room)?,
+            place: cell.locate().ok_or_else(no_room)?,
             generation: pool.core.site.generations.fetch_add(1, Relaxed) + 1,
             memory: OnceLock::new(),
             is_freed: AtomicBool::new(false),

@@ -101,6 +101,13 @@ impl<'pool> Reservation<'pool> {
         &self.death
     }
 
+    /// The slab that it lies in, and its offset there. `None` if it is empty, or is from an
+    /// [`arena`](crate::arena) pool.
+    #[cfg(feature = "std")]
+    pub fn locate(&self) -> Option<(crate::backend::Slab, u64)> {
+        self.part()?.locate(self.address)
+    }
+
     /// Says that work up to `frontier` may touch the range. Whatever room that needs is claimed
     /// here, so that the release does not have to.
     pub fn use_until(&mut self, frontier: &Frontier) {

@@ -27,7 +27,7 @@ impl fmt::Display for Timeline {
 
 /// An epoch on a timeline. Epoch 0 has always completed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[repr(C, packed(4))]
+#[repr(Rust, packed(4))]
 pub struct Point {
     epoch: u64,
     timeline: Timeline,

@@ -126,7 +126,7 @@ fn the_address_is_aligned_and_not_just_the_offset() -> Result<()> {
         let pool = builder(&with_slabs()).member(member).build()?;
         let take = || pool.allocate(Request::new(5000).alignment(4096), ANYONE);
         for range in [take()?, take()?, take()?] {
-            let (slab, offset) = Pool::locate(&range).unwrap();
+            let (slab, offset) = range.locate().unwrap();
             assert_eq!(slab.address().unwrap() % 512, 256);
             assert_eq!(range.address() % 4096, 0);
             assert!(offset + range.size() <= slab.size());

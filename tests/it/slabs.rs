@@ -90,7 +90,7 @@ fn the_slab_made_for_an_odd_size_holds_it_and_is_the_one_that_conform_reports() 
                 let pool = with_policy(&sim, SlabPolicy::new().multiple(multiple))?;
                 let request = at_once(size).alignment(alignment);
                 let (told, got) = (pool.conform(request)?, pool.allocate(request, ANYONE)?);
-                let (slab, offset) = Pool::locate(&got).unwrap();
+                let (slab, offset) = got.locate().unwrap();
                 assert!(offset + size <= slab.size() && slab.size() % multiple == 0);
                 assert!(got.address() % told.alignment == 0 && told.alignment >= alignment);
                 assert_eq!((got.size(), obtained(&sim)), (told.size, vec![told.commit]));

@@ -5,7 +5,7 @@ use std::ops::Range;
 use anyhow::Result;
 use syn::spanned::Spanned;
 use syn::visit::{self, Visit};
-use syn::{Arm, Block, Expr, ReturnType, Signature};
+use syn::{Block, Expr, Pat, ReturnType, Signature};
 
 use crate::list::Mutant;
 
@@ -136,9 +136,12 @@ impl Visit<'_> for Places {
         visit::visit_trait_item_fn(self, item);
     }
 
-    fn visit_arm(&mut self, arm: &Arm) {
-        self.patterns.push(arm.pat.span().byte_range());
-        visit::visit_arm(self, arm);
+    /// An arm can be switched off only if another takes whatever is left.
+    fn visit_expr_match(&mut self, choice: &syn::ExprMatch) {
+        if choice.arms.iter().any(|arm| matches!(arm.pat, Pat::Wild(_)) && arm.guard.is_none()) {
+            self.patterns.extend(choice.arms.iter().map(|arm| arm.pat.span().byte_range()));
+        }
+        visit::visit_expr_match(self, choice);
     }
 
     fn visit_item_const(&mut self, item: &syn::ItemConst) {

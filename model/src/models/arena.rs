@@ -13,6 +13,8 @@ pub const MODELS: &[Model] = &[
     model!(fixed_steady_acquire_against_release).reaches(&["served", "exhausted"]),
     model!(fixed_steady_acquire_against_a_later_release).reaches(&["served", "exhausted"]),
     model!(fixed_search_misses_no_free_block),
+    model!(fixed_search_is_not_misled_by_new_epochs).preemptions(3),
+    model!(fixed_search_is_not_misled_by_a_new_link).preemptions(3),
     model!(fixed_count_misses_no_free_block).preemptions(3),
     model!(fixed_releases_claim_one_shelf),
     model!(fixed_takes_all_or_none).reaches(&["served", "exhausted"]),
@@ -114,7 +116,31 @@ fn fixed_search_misses_no_free_block() {
     });
 }
 
-/// The same with two, where the search follows the links.
+/// The top block moves to another stack, with later epochs, while a search reads it where it lay.
+fn misled_by_a_move(top: u64) {
+    on_fixed(&[1, top], |pool, memory| {
+        let take = |epoch| memory.take(pool.acquire(UNIT, &at(epoch).into()));
+        let move_away = || {
+            let Some(mut block) = take(top) else { return };
+            block.use_until(&arena::timeline(1).unwrap().at(1).into());
+            memory.release(block, at(3));
+        };
+        let (mine, ()) = both(|| take(1), move_away);
+        // The other thread may have had the lower block, if this one moved the top out of its way.
+        let is_left = mine.is_none() && take(1).is_some();
+        assert!(!is_left, "a free block was missed");
+    });
+}
+
+fn fixed_search_is_not_misled_by_new_epochs() {
+    misled_by_a_move(1);
+}
+
+fn fixed_search_is_not_misled_by_a_new_link() {
+    misled_by_a_move(2);
+}
+
+/// A block stays free for each of two, where the search follows the links.
 fn fixed_count_misses_no_free_block() {
     on_fixed(&[1, 1, 1], |pool, memory| {
         let mut two = [None, None];

@@ -21,8 +21,13 @@ impl Device {
     }
 
     /// The CPU: real memory, and queues that are worker threads.
+    ///
+    /// Every kind of memory is the process's own. On Unix a heap commits pages of a virtual range,
+    /// and an uncommitted page faults. Give a queue work with [`Queue::submit`](crate::Queue::submit).
+    /// Its thread, `fencepool-queue`, starts with its first closure and ends after its last, once the
+    /// queue has been dropped.
     pub fn host() -> Self {
-        Self::new(Host::new())
+        Self::new(Host)
     }
 
     /// The default pool: no budget, and a heap for each of device, shared and pinned host memory

@@ -7,7 +7,6 @@ use super::blocking::Turn;
 use super::part::{Blocks, Shape};
 use super::shrink::is_timeout;
 use super::{Core, Device, Footprint, Part, PoolBuilder, Requester};
-use crate::backend::Slab;
 use crate::sync::shim::Ordering::Relaxed;
 use crate::sync::shim::thread;
 use crate::{Capabilities, Deadline, Error, ErrorKind, Frontier, Notification, Os, Outcome};
@@ -116,12 +115,6 @@ impl Pool {
     ) -> Result<Reservation<'_>> {
         let (request, who) = (request.into(), Requester { known: requester, queue: None, lane: 0 });
         self.core.block(&request, |turn| self.core.try_ready(&request, who, turn))
-    }
-
-    /// The slab that a reservation lies in, and its offset there. `None` if it is empty, or is from
-    /// an [`arena`](crate::arena) pool.
-    pub fn locate(reservation: &Reservation<'_>) -> Option<(Slab, u64)> {
-        reservation.part()?.locate(reservation.address())
     }
 
     /// What a request would really take, by the arithmetic that [`acquire`](Self::acquire) uses.

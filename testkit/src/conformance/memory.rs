@@ -40,7 +40,7 @@ fn live_reservations_are_disjoint_and_inside_their_slabs(rig: &Rig) -> Result<()
     }
     let mut places = Vec::new();
     for reservation in &live {
-        let (slab, offset) = Pool::locate(reservation).expect("a reservation has a slab");
+        let (slab, offset) = reservation.locate().expect("a reservation has a slab");
         assert!(offset + reservation.size() <= slab.size(), "{reservation:?} is outside {slab:?}");
         assert!(slab.address().is_none_or(|base| base + offset == reservation.address()));
         places.push((slab.handle(), offset, offset + reservation.size()));
@@ -61,7 +61,7 @@ fn addresses_have_the_alignment_asked_for(rig: &Rig) -> Result<(), Stop> {
     let mut live = Vec::new();
     for alignment in [1, 4096, 1 << 16].map(|alignment: u64| alignment.min(most)) {
         let reservation = rig.pool.allocate(Request::new(1300).alignment(alignment), ANYONE)?;
-        let (slab, offset) = Pool::locate(&reservation).expect("a reservation has a slab");
+        let (slab, offset) = reservation.locate().expect("a reservation has a slab");
         assert_eq!((slab.address().unwrap_or(0) + offset) % alignment.max(256), 0);
         live.push(reservation);
     }
@@ -165,7 +165,7 @@ fn trim_returns_what_is_idle_and_keeps_what_is_live(rig: &Rig) -> Result<(), Sto
     rig.pool.trim(0)?;
     let kept = if rig.kind == PoolKind::Fixed { full } else { full / ROOM * 2 };
     assert_eq!(rig.pool.stats().committed_bytes, kept);
-    assert!(live.iter().all(|reservation| Pool::locate(reservation).is_some()));
+    assert!(live.iter().all(|reservation| reservation.locate().is_some()));
     live.clear();
     rig.pool.trim(0)?;
     let stats = rig.pool.stats();

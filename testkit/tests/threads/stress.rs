@@ -82,7 +82,7 @@ fn reservations_change_hands_while_the_pool_grows_and_is_trimmed() {
     for pool in pools() {
         storm(|number, round, deadline| {
             let reservation = pool.allocate(request(number, round, deadline), ANYONE)?;
-            let (slab, offset) = Pool::locate(&reservation).unwrap();
+            let (slab, offset) = reservation.locate().unwrap();
             // SAFETY: that is where the reservation lies.
             unsafe {
                 stamp(&reservation, slab.host_pointer().unwrap().add(offset as usize), number)
