@@ -64,7 +64,7 @@ impl Store for Growing {
         let index = u32::try_from(self.nodes.len()).ok().filter(|&index| index < u32::MAX)?;
         if self.nodes.len() == self.nodes.capacity() {
             // Doubling would make the unused tail most of the metadata.
-            let more = (self.nodes.len() / 32).max(16);
+            let more = (self.nodes.len() / 64).max(8);
             self.nodes.try_reserve_exact(more).ok()?;
             self.floors.try_reserve_exact(more).ok()?;
         }

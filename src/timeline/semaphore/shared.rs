@@ -21,6 +21,10 @@ use crate::sync::{Deadline, Notification, Os};
 use crate::timeline::{Driver, Frontier, Kind, Point, Slot, Table, Tally, Timeline};
 use crate::{Error, ErrorKind, Result};
 
+/// How often a blocking wait looks again before it sleeps: for about as long as a thread that is
+/// running on another core takes to answer. Neither then makes a system call.
+const GLANCES: u32 = if crate::sync::shim::FULL_SIZE { 8 } else { 1 };
+
 const LIVE: u32 = 0;
 /// Nobody can signal any more. Values that were reached stay so.
 const ABANDONED: u32 = 1;
@@ -183,7 +187,9 @@ impl Shared {
         self.compatibility.require(Compatibility::HOST_WAIT)?;
         let at_once = self.outcome(value).or_else(|| {
             self.poll();
-            self.changed.wait_until(deadline, || self.outcome(value))
+            let mut glances = (0..GLANCES).map(|_| std::hint::spin_loop());
+            let soon = glances.find_map(|()| self.outcome(value));
+            soon.or_else(|| self.changed.wait_until(deadline, || self.outcome(value)))
         });
         at_once.unwrap_or(Err(TIMED_OUT))
     }
