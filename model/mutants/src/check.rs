@@ -9,8 +9,12 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use wait_timeout::ChildExt;
 
-/// Longer models are left out: every mutant that survives would pay for each.
-const LONGEST_MODEL: Duration = Duration::from_secs(2);
+use crate::switch::{ENDLESS, LAP};
+
+/// These are left out, since every mutant that survives would pay for them: longer models, and a
+/// test whose shorter twin stays.
+const LONGEST_MODEL: Duration = Duration::from_secs(1);
+const LONG_TEST: &str = "reuse::events_and_metadata_stay_bounded_over_100_000_hand_overs";
 
 pub struct Check {
     pub program: PathBuf,
@@ -18,6 +22,7 @@ pub struct Check {
     pub is_model: bool,
     /// With no mutant.
     pub time: Duration,
+    laps: usize,
     pub reached: BTreeSet<usize>,
 }
 
@@ -34,7 +39,7 @@ impl Check {
         let listed = String::from_utf8(Command::new(program).arg("--list").output()?.stdout)?;
         let names = listed.lines().filter_map(|line| match is_model {
             true => line.split('\t').next(),
-            false => line.strip_suffix(": test"),
+            false => line.strip_suffix(": test").filter(|&name| name != LONG_TEST),
         });
         let (time, program) = (Duration::ZERO, program.to_owned());
         let check = |name: &str| Self {
@@ -42,6 +47,7 @@ impl Check {
             name: name.into(),
             is_model,
             time,
+            laps: 0,
             reached: [].into(),
         };
         Ok(names.map(check).collect())
@@ -56,12 +62,19 @@ impl Check {
         let mut command = Command::new(program);
         command.args(["--exact", &self.name]).env(key, value);
         command.envs([("RUST_BACKTRACE", "0"), ("PROPTEST_MAX_SHRINK_ITERS", "0")]);
+        if key == "MUTANT" {
+            command.env("LAPS", (30 + 10 * self.laps).to_string());
+        }
         let mut child = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
         let Some(status) = child.wait_timeout(limit)? else {
             child.kill().and_then(|()| child.wait())?;
             return Ok(Ending::Hung);
         };
-        Ok(if status.success() { Ending::Passed } else { Ending::Failed })
+        Ok(match status.code() {
+            Some(0) => Ending::Passed,
+            Some(ENDLESS) => Ending::Hung,
+            _ => Ending::Failed,
+        })
     }
 
     /// Times it with no mutant, and notes which switches it comes to.
@@ -75,8 +88,9 @@ impl Check {
         }
         self.time = start.elapsed();
         let numbers = fs::read(&file)?;
-        self.reached =
-            numbers.as_chunks().0.iter().map(|&it| u16::from_le_bytes(it).into()).collect();
+        let numbers = numbers.as_chunks().0.iter().map(|&bytes| u16::from_le_bytes(bytes));
+        self.laps = numbers.clone().filter(|&number| number == LAP).count();
+        self.reached = numbers.map(usize::from).collect();
         fs::remove_file(file)?;
         Ok(Some(self))
     }

@@ -29,8 +29,8 @@ fn on_every_core<T: Send, R: Send>(
 ) -> Result<Vec<R>> {
     let queue = Mutex::new(items.into_iter());
     let worker = || std::iter::from_fn(|| queue.lock().ok()?.next()).map(&work).collect();
-    // One more, since a check that hangs is often asleep.
-    let workers = thread::available_parallelism()?.get() + 1;
+    // More than there are cores, since a check that hangs is often asleep.
+    let workers = 3 * thread::available_parallelism()?.get();
     thread::scope(|threads| {
         let workers: Vec<_> = (0..workers).map(|_| threads.spawn(worker)).collect();
         let parts = workers.into_iter().map(|worker| worker.join().expect("no worker panics"));
@@ -90,6 +90,9 @@ fn run(mutants: &[Mutant], fates: &Mutex<BTreeMap<String, String>>) -> Result<()
     due(Way::Unviable).into_iter().try_for_each(|at| save(at, FATES[3]))?;
     on_every_core(switched, |at| {
         let near = checks.iter().filter(|check| check.reached.contains(&at));
+        // The range allocator has one thread.
+        let near =
+            near.filter(|check| !check.is_model || !mutants[at].file.starts_with("src/range"));
         save(at, fate(&mutants[at], near, &scores, |check| check.with_switch(at))?)
     })?;
 

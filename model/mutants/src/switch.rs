@@ -12,22 +12,35 @@ use crate::list::Mutant;
 /// Goes ahead of `src/lib.rs`, so that a `const fn` can ask the switch too.
 pub const PRELUDE: &str = "#![feature(core_intrinsics, const_eval_select)] #![allow(warnings)]";
 
-/// Goes behind it. `MUTANT` is the number that is on. `REACHED` names a file for those that run.
+pub const LAP: u16 = u16::MAX;
+pub const ENDLESS: i32 = 99;
+
+/// Goes behind it. `MUTANT` is the number that is on. `REACHED` names a file for those that run, which
+/// also gets a [`LAP`] each million switches. After `LAPS` of those the process exits with [`ENDLESS`],
+/// which finds an endless loop sooner than a clock could on a busy machine.
 pub const SWITCH: &str = r#"
 const fn mutant(number: usize) -> bool {
     const fn in_a_constant(_: usize) -> bool { false }
     core::intrinsics::const_eval_select((number,), in_a_constant, is_on)
 }
 fn is_on(number: usize) -> bool {
-    use std::sync::{LazyLock, atomic::{AtomicBool, Ordering::Relaxed}};
+    use std::sync::{LazyLock, atomic::{AtomicBool, AtomicU64, Ordering::Relaxed}};
     use std::{env, fs::File, io::Write};
-    static ON: LazyLock<(Option<usize>, Option<File>)> = LazyLock::new(|| (
+    static ON: LazyLock<(Option<usize>, Option<File>, u64)> = LazyLock::new(|| (
         env::var("MUTANT").ok().and_then(|number| number.parse().ok()),
         env::var("REACHED").ok().and_then(|path| File::options().append(true).open(path).ok()),
+        env::var("LAPS").ok().and_then(|laps| laps.parse().ok()).unwrap_or(u64::MAX),
     ));
     static SEEN: [AtomicBool; 1 << 16] = [const { AtomicBool::new(false) }; 1 << 16];
     if let Some(mut file) = ON.1.as_ref() && !SEEN[number].swap(true, Relaxed) {
         file.write_all(&(number as u16).to_le_bytes()).unwrap();
+    }
+    static CALLS: AtomicU64 = AtomicU64::new(0);
+    let calls = CALLS.load(Relaxed) + 1;
+    CALLS.store(calls, Relaxed);
+    if calls % (1 << 20) == 0 {
+        if let Some(mut file) = ON.1.as_ref() { file.write_all(&[255; 2]).unwrap() }
+        if calls >> 20 > ON.2 { std::process::exit(99) }
     }
     ON.0 == Some(number)
 }
