@@ -33,6 +33,8 @@ mod pages;
 mod runs;
 mod search;
 mod survey;
+#[cfg(all(test, feature = "std", not(loom)))]
+mod tests;
 mod tree;
 mod warmth;
 

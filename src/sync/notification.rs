@@ -7,7 +7,7 @@
 use core::fmt;
 use core::marker::PhantomData;
 
-use super::shim::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use super::shim::Ordering::{Acquire, Relaxed, SeqCst};
 use super::shim::{AtomicU32, fence};
 use super::{Deadline, Platform};
 
@@ -96,8 +96,8 @@ impl<P: Platform> Notification<P> {
         // SeqCst: pairs with the fence in `begin_observe`.
         fence(SeqCst);
         if self.is_observed() {
-            // Release: pairs with the loads in `begin_observe` and `wait_for_token`.
-            self.signals.fetch_add(1, Release);
+            // The fence makes this a release, for the loads in `begin_observe` and `wait_for_token`.
+            self.signals.fetch_add(1, Relaxed);
             P::wake_all(&self.signals);
         }
     }

@@ -25,6 +25,8 @@ pub enum Way {
     Alone,
     /// It does not compile.
     Unviable,
+    /// An earlier run has settled it.
+    Done,
 }
 
 impl Copy {
@@ -85,9 +87,12 @@ impl Copy {
 
     /// The test programs with every mutant that can be switched. It drops those that the compiler
     /// objects to, until it has no objection.
-    pub fn switched(&self, mutants: &[Mutant]) -> Result<(Vec<PathBuf>, Vec<Way>)> {
+    pub fn switched(
+        &self,
+        mutants: &[Mutant],
+        mut ways: Vec<Way>,
+    ) -> Result<(Vec<PathBuf>, Vec<Way>)> {
         let mut files = BTreeMap::new();
-        let mut ways = vec![Way::Switched; mutants.len()];
         for (number, mutant) in mutants.iter().enumerate() {
             if !files.contains_key(mutant.file.as_str()) {
                 let text = fs::read_to_string(&mutant.file)?;
@@ -96,7 +101,8 @@ impl Copy {
             let (places, text, switches) = files.get_mut(mutant.file.as_str()).context("a file")?;
             match places.switch(text, number, mutant) {
                 Some(switch) => switches.push((number, switch)),
-                None => ways[number] = Way::Alone,
+                None if ways[number] == Way::Switched => ways[number] = Way::Alone,
+                None => {}
             }
         }
         let root = [switch::PRELUDE, &fs::read_to_string("src/lib.rs")?, switch::SWITCH].concat();

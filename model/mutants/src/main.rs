@@ -64,17 +64,17 @@ fn fate<'c>(
 /// Gives a fate to each mutant that has none, and saves it at once.
 fn run(mutants: &[Mutant], fates: &Mutex<BTreeMap<String, String>>) -> Result<()> {
     let (copy, scores) = (Copy::new("switched")?, Mutex::default());
-    let (programs, ways) = copy.switched(mutants)?;
+    // A mutant that has its fate needs no switch.
+    let is_due = |mutant: &Mutant| !fates.lock().unwrap().contains_key(&mutant.name);
+    let ways = mutants.iter().map(|it| if is_due(it) { Way::Switched } else { Way::Done });
+    let (programs, ways) = copy.switched(mutants, ways.collect())?;
     let mut checks = Check::list(&copy.models()?, true)?;
     for program in &programs {
         checks.extend(Check::list(program, false)?);
     }
     let checks = on_every_core(checks, |check| check.measure(copy.folder()))?;
     let checks: Vec<_> = checks.into_iter().flatten().collect();
-    let due = |way| -> Vec<_> {
-        let is_due = |&at: &usize| !fates.lock().unwrap().contains_key(&mutants[at].name);
-        (0..mutants.len()).filter(|&at| ways[at] == way).filter(is_due).collect()
-    };
+    let due = |way| (0..mutants.len()).filter(|&at| ways[at] == way).collect::<Vec<_>>();
     let save = |at: usize, fate: &str| {
         let mut fates = fates.lock().unwrap();
         fates.insert(mutants[at].name.clone(), fate.into());

@@ -5,7 +5,8 @@ use std::collections::HashSet;
 use std::path::PathBuf;
 
 /// Traits that stable Rust cannot name, and that come and go with the compiler.
-const UNSTABLE: [&str; 3] = ["marker::Freeze", "marker::UnsafeUnpin", "marker::StructuralPartialEq"];
+const UNSTABLE: [&str; 3] =
+    ["marker::Freeze", "marker::UnsafeUnpin", "marker::StructuralPartialEq"];
 
 fn main() -> Result<(), public_api::Error> {
     println!("# fencepool's public API on Linux. `./tasks api --write` makes this file.");
