@@ -100,7 +100,8 @@ pub fn latency(figures: &mut Figures) {
     let (offset, queue) = (Offset::new(), pool(Member::heap()).queue().unwrap());
     let (mut theirs, mut ours) = (Churn::new(&offset, LIVE), Churn::new(&queue, LIVE));
     let blocks = pool(Member::fixed(4096, 256, 1024)).queue().unwrap();
-    let mut contenders: [(&str, &mut dyn FnMut(), Vec<u64>); 4] = [
+    type Timed<'a> = (&'a str, &'a mut dyn FnMut(), Vec<u64>);
+    let mut contenders: [Timed<'_>; 4] = [
         ("clock", &mut || {}, Vec::new()),
         ("offset_allocator", &mut || theirs.step(), Vec::new()),
         ("heap", &mut || ours.step(), Vec::new()),

@@ -2,7 +2,7 @@
 
 use super::shim::AtomicU32;
 use super::shim::Ordering::Relaxed;
-use super::{Deadline, FreeList, Notification, Os, Segments};
+use super::{Deadline, FreeList, Inbox, Notification, Os, Platform, Published, Segments, pin};
 
 const TAGS: u64 = 1 << 40;
 
@@ -59,4 +59,31 @@ fn each_index_of_a_growing_array_has_an_element_of_its_own() {
     assert!(indices().all(|index| array.get(index).map(|it| it.load(Relaxed)) == Some(index)));
     // It grows by a thirty-second of what it has, at most.
     assert!(array.get(1100 + 1100 / 32).is_none());
+}
+
+#[test]
+fn an_inbox_is_empty_once_its_chain_has_been_taken() {
+    let (inbox, link) = (Inbox::default(), AtomicU32::default());
+    inbox.push(4, &link);
+    assert!(!inbox.is_empty() && inbox.take() == 4 && inbox.is_empty());
+}
+
+#[test]
+fn a_published_value_goes_with_its_holder() {
+    let (published, value) = (Published::default(), std::sync::Arc::new(()));
+    published.set(value.clone(), &pin());
+    drop(published);
+    assert_eq!(std::sync::Arc::strong_count(&value), 1);
+}
+
+#[test]
+fn a_wait_with_a_deadline_sleeps_and_does_not_spin() {
+    let (word, mut returns) = (AtomicU32::default(), 0);
+    let deadline = Deadline::after(std::time::Duration::from_millis(20));
+    while !deadline.has_passed::<Os>() {
+        Os::wait(&word, 0, deadline);
+        returns += 1;
+    }
+    // Where there is no timed futex, it returns each millisecond.
+    assert!(returns <= 25, "{returns}");
 }

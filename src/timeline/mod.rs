@@ -8,6 +8,8 @@ pub mod semaphore;
 mod slot;
 #[cfg(feature = "std")]
 mod table;
+#[cfg(all(test, feature = "std", not(loom)))]
+mod tests;
 
 pub use frontier::{Frontier, Point, Timeline};
 pub use progress::{Completed, Progress};

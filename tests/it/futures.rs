@@ -151,3 +151,17 @@ fn a_waker_that_panics_or_calls_the_pool_harms_no_other_task() -> Result<()> {
     assert_eq!(task.finish(future)?.len(), MIB);
     Ok(())
 }
+
+#[test]
+fn the_pools_thread_ends_with_the_last_future() -> Result<()> {
+    let pool = pool(&Sim::new(), PAGE);
+    let queue = pool.queue()?;
+    let _all = queue.alloc(PAGE)?;
+    let is_observed = || !format!("{:?}", pool.notification()).contains("observers: 0");
+    let mut future = Box::pin(queue.alloc_async(Request::new(PAGE).deadline(Deadline::NEVER)));
+    let _task = Task::start(future.as_mut());
+    until(is_observed);
+    drop(future);
+    until(|| !is_observed());
+    Ok(())
+}

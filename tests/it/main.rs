@@ -1,5 +1,6 @@
 //! The integration tests, in one binary with a module for each subject.
 
+mod accounts;
 mod allocations;
 mod arena;
 mod buffers;
@@ -10,8 +11,10 @@ mod faults;
 mod fitting;
 mod footprint;
 mod futures;
+mod limits;
 mod properties;
 mod protocol;
+mod quarantine;
 mod recording;
 mod reuse;
 mod semaphore;

@@ -152,3 +152,46 @@ fn a_full_disk_or_a_second_recording_is_an_error_that_leaves_the_pool_working() 
     assert_eq!(rows(&pool, || queue.alloc(1).map(drop))?, "alloc,1,1,A free,1,,A");
     Ok(())
 }
+
+#[test]
+fn each_free_names_its_own_buffer() -> Result<()> {
+    let mut outliving = None;
+    let pool = pool(&sim(), PAGE);
+    let queue = pool.queue()?;
+    let work = || {
+        let (first, _second) = (queue.alloc(1)?, queue.alloc(2)?);
+        drop(first);
+        queue.alloc(3).map(|third| outliving = Some(third))
+    };
+    assert_eq!(rows(&pool, work)?, "alloc,1,1,A alloc,2,2,A free,1,,A alloc,4,3,A free,2,,A");
+    Ok(())
+}
+
+#[test]
+fn a_reservation_belongs_to_the_queue_whose_open_epoch_it_names() -> Result<()> {
+    let pool = pool(&sim(), PAGE);
+    let mut both = queues::<2>(&pool);
+    both.sort_by_key(|queue| queue.now().timeline());
+    let [a, b] = &both;
+    let work = || {
+        let closed = a.record()?.point();
+        pool.allocate(1, &[closed, b.now()].into_iter().collect())?.release(closed);
+        Ok(())
+    };
+    assert_eq!(rows(&pool, work)?, "record,0,,A alloc,2,1,B free,2,,A");
+    Ok(())
+}
+
+#[test]
+fn a_recording_ends_with_its_handle_and_leaves_the_pool_as_it_was() -> Result<()> {
+    let pool = pool(&sim(), PAGE);
+    let queue = pool.queue()?;
+    drop(pool.record_trace(io::sink())?);
+    (0..2).try_for_each(|_| queue.alloc(KIB).map(drop))?;
+    assert_eq!(allocations::during(|| drop(queue.alloc(KIB))), 0);
+    let recording = pool.record_trace(io::sink())?;
+    pool.close(patience())?;
+    recording.finish()?;
+    assert_error(queue.alloc(KIB), ErrorKind::Closed, "closed");
+    Ok(())
+}

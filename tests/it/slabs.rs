@@ -74,7 +74,7 @@ fn limits_that_contradict_each_other_are_refused_by_name() {
         (heap(any.multiple(u64::MAX)), "multiple"),
         (heap(any.most(0)), "no slab"),
         (Member::fixed(KIB, 256, 4).slabs(any), "no slab policy"),
-        (Member::heap().sizes(MIB..KIB), "sizes"),
+        (Member::heap().sizes(KIB..KIB), "sizes"),
         (Member::direct().shards(2), "shards"),
     ] {
         assert_error(builder(&Sim::new()).member(member).build(), ErrorKind::Invalid, words);

@@ -21,6 +21,9 @@ pub const MODELS: &[Model] = &[
     model!(failure_wakes_a_waiter).reaches(&["slept"]),
     model!(failure_races_the_signal).reaches(&["reached", "failed"]),
     model!(one_of_two_equal_signals_wins).reaches(&["first", "second"]),
+    model!(a_drop_on_another_thread_carries_the_last_signal)
+        .preemptions(3)
+        .reaches(&["reached", "not yet"]),
     model!(a_last_signal_is_not_read_as_failure).reaches(&["reached", "not yet"]),
     model!(the_last_handle_wakes_a_waiter).spurious_wakes(0).reaches(&["slept"]),
     model!(time_out_races_the_signal).spurious_wakes(0).reaches(&["reached", "timed out"]),
@@ -174,6 +177,13 @@ fn a_last_signal_is_not_read_as_failure() {
     let timepoint = semaphore.at(1);
     let query = || reach(if timepoint.is_reached().unwrap() { "reached" } else { "not yet" });
     both(query, move || semaphore.signal(1).unwrap());
+}
+
+fn a_drop_on_another_thread_carries_the_last_signal() {
+    let semaphore = semaphore();
+    let timepoint = semaphore.at(1);
+    let query = || reach(if timepoint.is_reached().unwrap() { "reached" } else { "not yet" });
+    both(query, move || both(|| (), || semaphore.signal(1).unwrap()));
 }
 
 fn the_last_handle_wakes_a_waiter() {

@@ -7,6 +7,8 @@
 mod block;
 mod capped;
 mod shelves;
+#[cfg(all(test, feature = "std", not(loom)))]
+mod tests;
 
 use core::ops::ControlFlow;
 

@@ -6,7 +6,7 @@ use crate::sync::shim::Ordering::{Acquire, Relaxed, Release};
 use crate::sync::shim::{AtomicU64, FULL_SIZE, Padded};
 
 /// Without `std` there are 64 keys in all.
-const SHELVES: usize = match (FULL_SIZE, cfg!(feature = "std")) {
+pub const SHELVES: usize = match (FULL_SIZE, cfg!(feature = "std")) {
     (false, _) => 2,
     (true, false) => 64,
     (true, true) => 256,
@@ -59,7 +59,7 @@ impl Default for Shelves {
 
 /// Timelines are numbered from 0 up, so the keys of one timeline seldom collide.
 #[inline(always)]
-fn first_probe(key: Key) -> usize {
+pub fn first_probe(key: Key) -> usize {
     let [first, second] = key.at([0; 2]).0.map(|point| point.timeline().0);
     first.wrapping_add(second.wrapping_add(1).wrapping_mul(37)) as usize % SHELVES
 }

@@ -2,6 +2,7 @@
 
 mod invariants;
 mod rig;
+mod rules;
 
 use rig::{Rig, UNIT, at, units};
 

@@ -1,0 +1,92 @@
+//! The fixed pool from the inside: its shelves, its steady path, and how little a search looks at.
+
+use std::cell::Cell;
+use std::ptr;
+
+use super::block::Key;
+use super::shelves::{SHELVES, Shelves, first_probe};
+use super::{Block, Fixed};
+use crate::timeline::{Completed, Frontier, Progress, Timeline};
+use crate::{Deadline, Notification, Os};
+
+/// Every timeline is under way.
+#[derive(Default)]
+struct Busy(Completed);
+
+impl Progress for Busy {
+    fn of(&self, _timeline: Timeline) -> Option<&Completed> {
+        Some(&self.0)
+    }
+}
+
+/// Block `n` is released at the timeline and epoch that `death` gives it, in order.
+fn released(count: u32, death: impl Fn(u32) -> (u32, u64)) -> Fixed<Vec<Block>> {
+    let pool = Fixed::new(Vec::from_iter((0..count).map(|_| Block::default())));
+    for (index, (timeline, epoch)) in (0..count).map(death).enumerate() {
+        // SAFETY: a new pool's blocks are its caller's.
+        unsafe { pool.release_at(index as u32, Timeline(timeline).at(epoch)) };
+    }
+    pool
+}
+
+#[test]
+fn each_key_has_a_shelf_of_its_own_until_the_table_is_full() {
+    let shelves = Box::<Shelves>::default();
+    // These all start their search at one place.
+    let key = |number: usize| Key::new(Timeline((5 + number * SHELVES) as u32), Timeline::NONE);
+    for key in (0..SHELVES).map(key) {
+        assert!(shelves.find(key).is_none());
+        let home = shelves.home(key);
+        assert!(home.key() == key && ptr::eq(home, shelves.home(key)));
+        assert!(shelves.find(key).is_some_and(|found| ptr::eq(found, home)));
+        assert!(shelves.all().any(|shelf| ptr::eq(shelf, home)));
+    }
+    assert_eq!((shelves.home(key(SHELVES)).key(), shelves.all().count()), (Key::IDLE, SHELVES + 2));
+    assert!(shelves.find(key(SHELVES)).is_none());
+}
+
+#[test]
+fn the_first_timelines_do_not_collide() {
+    let places = (0..SHELVES as u32).map(|id| first_probe(Key::new(Timeline(id), Timeline::NONE)));
+    assert_eq!(places.collect::<std::collections::BTreeSet<_>>().len(), SHELVES);
+}
+
+#[test]
+fn the_steady_path_takes_the_last_release_if_the_requester_has_reached_it() {
+    let (pool, at) = (released(3, |_| (1, 5)), |timeline, epoch| Timeline(timeline).at(epoch));
+    assert_eq!([pool.take_own(at(1, 4)), pool.take_own(at(2, 5))], [None; 2]);
+    assert_eq!(pool.take_own(at(1, 5)), Some((2, at(1, 5))));
+    assert_eq!(pool.take_known(&at(1, 9).into()), Some((1, at(1, 5))));
+    assert_eq!(pool.take_known(&Frontier::from_iter([at(0, 1), at(1, 5)])), Some((0, at(1, 5))));
+}
+
+#[test]
+fn a_stack_that_is_out_of_reach_is_ruled_out_from_its_top() {
+    let (pool, looks) = (released(1000, |block| (0, 10 + u64::from(block))), Cell::new(0));
+    let reach = |_| (looks.set(looks.get() + 1), 9).1;
+    assert!(pool.take(1, &reach, &Notification::<Os>::new()).is_none());
+    assert_eq!(pool.count(&reach, 2), 0);
+    assert!(looks.get() < 10, "{looks:?}");
+    let mut pending = Vec::new();
+    pool.pending(&Busy::default(), |each| pending.push(each.next));
+    assert_eq!(pending, [Timeline(0).at(10)]);
+}
+
+#[test]
+fn a_request_for_more_blocks_than_there_are_moves_none() {
+    let (pool, notification) = (released(2, |_| (0, 1)), Notification::<Os>::new());
+    let token = notification.begin_observe();
+    assert!(pool.take(3, &|_| 1, &notification).is_none());
+    assert!(!notification.wait_for_token(token, Deadline::NOW));
+}
+
+#[test]
+fn blocks_that_find_the_table_full_are_still_waited_for_and_found() {
+    let count = SHELVES as u32 + 3;
+    let (pool, mut pending) = (released(count, |block| (block, 1)), Frontier::new());
+    pool.pending(&Busy::default(), |each| pending.insert(each.next));
+    assert_eq!(pending.points().len(), count as usize);
+    let reach = |timeline: Timeline| u64::from(timeline.0 == count - 2);
+    let mut taken = pool.take(1, &reach, &Notification::<Os>::new()).unwrap();
+    assert_eq!(pool.hand_out(&mut taken, &Busy::default()).unwrap().index, count - 2);
+}

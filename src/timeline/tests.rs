@@ -1,0 +1,53 @@
+//! Slots and their table, where no public call shows the difference.
+
+use std::sync::Arc;
+
+use super::{Frontier, Kind, Progress, Slot, Table, Timeline};
+use crate::sync::shim::Ordering::Relaxed;
+use crate::{Deadline, Error, Notification, Os, Semaphore, Timepoint};
+
+fn is_signalled_by(watcher: &Notification<Os>, change: impl FnOnce()) -> bool {
+    let token = watcher.begin_observe();
+    change();
+    watcher.wait_for_token(token, Deadline::NOW)
+}
+
+#[test]
+fn each_watcher_is_signalled_once_at_its_earliest_epoch() {
+    let (slot, [early, late]) = (Slot::default(), [(); 2].map(|()| Arc::new(Notification::new())));
+    [(3, &early), (1, &early), (2, &late)].into_iter().for_each(|(at, who)| slot.watch(at, who));
+    assert!(!is_signalled_by(&late, || assert!(is_signalled_by(&early, || slot.advance(1)))));
+    assert!(!is_signalled_by(&early, || assert!(is_signalled_by(&late, || slot.advance(3)))));
+}
+
+#[test]
+fn a_late_failure_of_a_completed_epoch_changes_nothing() {
+    let slot = Slot::default();
+    slot.advance(2);
+    slot.fail(2, Error::invalid("late"));
+    assert!(slot.check().is_ok());
+}
+
+#[test]
+fn a_point_is_gated_beyond_what_a_stream_may_wait_for() {
+    let (timeline, slot) = Table::claim(Kind::Queue).unwrap();
+    slot.waitable.store(5, Relaxed);
+    assert_eq!([4, 5, 6].map(|epoch| Table.is_gated(timeline.at(epoch))), [false, false, true]);
+    assert!(!<[super::Completed; 8]>::default().is_gated(Timeline(0).at(1)));
+}
+
+#[test]
+fn a_point_on_a_semaphore_leads_back_to_its_timepoint() {
+    let semaphore = Semaphore::new(3).unwrap();
+    assert_eq!(Timepoint::of(semaphore.at(7).point()).map(|it| it.value()), Some(7));
+}
+
+#[test]
+fn a_frontier_of_one_point_shows_it_however_it_was_made() {
+    let (point, other) = (Timeline(1).at(2), Timeline(2).at(1));
+    assert_eq!(
+        [Frontier::from(point).only(), Frontier::from_iter([point]).only()],
+        [Some(point); 2]
+    );
+    assert_eq!([Frontier::new().only(), Frontier::from_iter([point, other]).only()], [None; 2]);
+}

@@ -1,0 +1,82 @@
+//! What a pool says about itself, and what its options cost.
+
+use fencepool::backend::sim::{Pace, Sim};
+use fencepool::{Device, ErrorKind, Frontier, Member, Result, arena};
+
+use crate::simulated::*;
+
+#[test]
+fn a_request_for_pending_memory_alone_gives_up_only_when_none_is_pending() -> Result<()> {
+    let pool = pool(&Sim::new(), PAGE);
+    let (queue, request) = (pool.queue()?, at_once(PAGE).pending_only(true));
+    let all = queue.alloc(PAGE)?;
+    assert_error(pool.allocate(request, ANYONE), ErrorKind::OutOfMemory, "no pending work");
+    drop(all);
+    assert_error(pool.allocate(request, ANYONE), ErrorKind::TimedOut, "2097152 pending");
+    assert_eq!([pool.stats().events, pool.stats().stalls], [1, 1]);
+    Ok(())
+}
+
+#[test]
+fn a_peek_counts_what_has_completed() -> Result<()> {
+    let sim = Sim::new();
+    let pool = pool(&sim, PAGE);
+    let queue = pool.queue()?;
+    drop(queue.alloc(KIB)?);
+    let stats = pool.stats();
+    assert_eq!((stats.pending_bytes, pool.peek_idle_bytes()), (KIB, PAGE - KIB));
+    finish(&sim, &queue);
+    assert_eq!((pool.peek_counters().committed_bytes, pool.peek_idle_bytes()), (PAGE, PAGE));
+    Ok(())
+}
+
+#[test]
+fn each_shard_grows_by_itself_and_keeps_its_small_buffers_apart() -> Result<()> {
+    for (shards, budget, ranges) in [(1, u64::MAX, 1), (3, u64::MAX, 3), (3, 64 * PAGE, 6)] {
+        let pool =
+            builder(&Sim::new()).budget(budget).member(Member::heap().shards(shards)).build()?;
+        let queues = queues::<3>(&pool);
+        let both = queues.iter().flat_map(|queue| [KIB, 100 * KIB].map(|size| queue.alloc(size)));
+        let _live = both.collect::<Result<Vec<_>>>()?;
+        assert_eq!([pool.stats().slabs, pool.stats().commits], [ranges; 2]);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_direct_pool_gives_a_finished_slab_back_at_the_next_request() -> Result<()> {
+    let sim = Sim::new();
+    sim.set_pace(Pace::Immediate);
+    let queue = builder(&sim).member(Member::direct()).build()?.queue()?;
+    drop(queue.alloc(MIB)?);
+    let _next = queue.alloc(2 * MIB)?;
+    assert_eq!(queue.pool().stats().peak_committed_bytes, 2 * MIB);
+    Ok(())
+}
+
+#[test]
+fn transient_handles_share_one_small_slab_outside_the_budget() -> Result<()> {
+    let sim = Sim::new();
+    let queue = pool(&sim, PAGE).queue()?;
+    let _both = [queue.alloc_transient(KIB)?, queue.alloc_transient(KIB)?];
+    assert_eq!(sim.committed_bytes(), PAGE + 64 * KIB);
+    Ok(())
+}
+
+#[test]
+fn debug_output_says_what_a_thing_is() -> Result<()> {
+    let pool = pool(&Sim::new(), PAGE);
+    let _token = pool.notification().begin_observe();
+    let frontier = Frontier::from(arena::timeline(3).unwrap().at(7));
+    for (text, words) in [
+        (format!("{pool:?}"), "budget: Some(2097152)"),
+        (format!("{:?}", Device::host()), "Host"),
+        (format!("{:?}", pool.allocate(KIB, ANYONE)?), "size: 1024"),
+        (format!("{:?}", pool.notification()), "observers: 1"),
+        (format!("{:?}", pool.record_trace(std::io::sink())?), "Recording"),
+        (format!("{frontier:?}"), "{3: 7}"),
+    ] {
+        assert!(text.contains(words), "{text}");
+    }
+    Ok(())
+}
