@@ -1,8 +1,13 @@
 //! The kernel where its counters wrap and its tables end, which no public call reaches in time.
 
+use std::sync::mpsc;
+use std::time::Duration;
+
 use super::shim::AtomicU32;
 use super::shim::Ordering::Relaxed;
-use super::{Deadline, FreeList, Inbox, Notification, Os, Platform, Published, Segments, pin};
+use super::{
+    Deadline, Dispatcher, FreeList, Inbox, Notification, Os, Platform, Published, Segments, pin,
+};
 
 const TAGS: u64 = 1 << 40;
 
@@ -79,11 +84,23 @@ fn a_published_value_goes_with_its_holder() {
 #[test]
 fn a_wait_with_a_deadline_sleeps_and_does_not_spin() {
     let (word, mut returns) = (AtomicU32::default(), 0);
-    let deadline = Deadline::after(std::time::Duration::from_millis(20));
+    let deadline = Deadline::after(Duration::from_millis(20));
     while !deadline.has_passed::<Os>() {
         Os::wait(&word, 0, deadline);
         returns += 1;
     }
     // Where there is no timed futex, it returns each millisecond.
     assert!(returns <= 25, "{returns}");
+}
+
+#[test]
+fn a_dispatcher_runs_its_job_only_after_a_signal() {
+    let (dispatcher, (ran, runs)) = (Dispatcher::new("test", Default::default()), mpsc::channel());
+    dispatcher.add(move || ran.send(()).ok().map(|()| Deadline::NEVER)).unwrap();
+    runs.recv().unwrap();
+    assert!(runs.recv_timeout(Duration::from_millis(20)).is_err());
+    dispatcher.notification.signal();
+    runs.recv().unwrap();
+    drop(runs);
+    dispatcher.notification.signal();
 }

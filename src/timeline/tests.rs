@@ -51,3 +51,8 @@ fn a_frontier_of_one_point_shows_it_however_it_was_made() {
     );
     assert_eq!([Frontier::new().only(), Frontier::from_iter([point, other]).only()], [None; 2]);
 }
+
+#[test]
+fn no_value_of_a_semaphore_has_the_epoch_that_means_any() {
+    assert!(Semaphore::new(0).unwrap().at(u64::MAX).point().epoch() < u64::MAX);
+}

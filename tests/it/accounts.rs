@@ -1,8 +1,9 @@
 //! What a pool says about itself, and what its options cost.
 
 use fencepool::backend::sim::{Pace, Sim};
-use fencepool::{Device, ErrorKind, Frontier, Member, Result, arena};
+use fencepool::{Device, DeviceWait, ErrorKind, Frontier, Member, Result, arena};
 
+use crate::allocations;
 use crate::simulated::*;
 
 #[test]
@@ -49,7 +50,7 @@ fn a_direct_pool_gives_a_finished_slab_back_at_the_next_request() -> Result<()> 
     sim.set_pace(Pace::Immediate);
     let queue = builder(&sim).member(Member::direct()).build()?.queue()?;
     drop(queue.alloc(MIB)?);
-    let _next = queue.alloc(2 * MIB)?;
+    let _next = queue.pool().allocate(2 * MIB, ANYONE)?;
     assert_eq!(queue.pool().stats().peak_committed_bytes, 2 * MIB);
     Ok(())
 }
@@ -77,6 +78,49 @@ fn debug_output_says_what_a_thing_is() -> Result<()> {
         (format!("{frontier:?}"), "{3: 7}"),
     ] {
         assert!(text.contains(words), "{text}");
+    }
+    Ok(())
+}
+
+#[test]
+fn what_has_just_completed_comes_before_a_wait_that_fits_better() -> Result<()> {
+    let sim = Sim::new();
+    let pool = pool(&sim, 4 * KIB);
+    let [done, busy, asker] = queues(&pool);
+    let (large, _wall, small) = (done.alloc(2 * KIB)?, asker.alloc(KIB)?, busy.alloc(KIB)?);
+    drop((large, small));
+    done.record()?;
+    sim.complete(done.stream());
+    let _next = asker.alloc(at_once(KIB).device_wait(DeviceWait::BeforeGrowth))?;
+    assert_eq!(pool.stats().waits, 0);
+    Ok(())
+}
+
+#[test]
+fn a_range_takes_at_most_96_bytes_of_metadata() -> Result<()> {
+    const RANGES: usize = 10_000;
+    let (pool, mut live) = (pool(&Sim::new(), 2 * PAGE), Vec::with_capacity(RANGES));
+    pool.reserve(2 * PAGE)?;
+    let before = allocations::held();
+    live.extend((0..RANGES).map(|_| pool.allocate(256, ANYONE).unwrap()));
+    assert!(allocations::held() - before <= 96 * RANGES as isize);
+    Ok(())
+}
+
+#[test]
+fn growing_and_trimming_leaves_no_metadata_behind() -> Result<()> {
+    for member in [Member::heap(), Member::fixed(KIB, 4 * KIB, 2), Member::direct()] {
+        let sim = Sim::new();
+        let pool = builder(&sim).member(member).build()?;
+        let held_after = |cycles| {
+            for _ in 0..cycles {
+                drop(pool.allocate(KIB, ANYONE).unwrap());
+                pool.trim(0).unwrap();
+            }
+            drop(sim.take_log());
+            allocations::held()
+        };
+        assert_eq!(held_after(5), held_after(100));
     }
     Ok(())
 }

@@ -61,6 +61,15 @@ fn quarantine_pins_a_whole_slab_and_leaves_what_the_limits_allow() -> Result<()>
 }
 
 #[test]
+fn a_slab_counts_once_however_many_ranges_it_has_lost() -> Result<()> {
+    let (sim, policy) = (Sim::new(), SlabPolicy::new().smallest(4 * MIB).most(2));
+    let pool = builder(&sim).budget(9 * MIB).member(Member::heap().slabs(policy)).build()?;
+    let _live = every_second_lost(&sim, &pool, &[MIB; 4]);
+    assert_room(&pool, 5 * MIB, MIB);
+    Ok(())
+}
+
+#[test]
 fn the_rest_of_a_dedicated_slab_serves_nobody() -> Result<()> {
     let (sim, member) = (Sim::new(), Member::direct().slabs(SlabPolicy::new().multiple(4 * MIB)));
     let pool = builder(&sim).budget(4 * MIB).member(member).build()?;

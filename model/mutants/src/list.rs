@@ -23,8 +23,8 @@ pub struct Mutant {
 pub fn all() -> Result<Vec<Mutant>> {
     let mut cargo = Command::new("cargo");
     cargo.args(["mutants", "--list", "--json", "--no-shuffle", "-p", "fencepool"]);
-    // That folder is the models' own stand-in for the platform, and does not ship.
-    cargo.args(["--exclude", "src/sync/shim/model/**"]);
+    // These do not ship.
+    cargo.args(["src/sync/shim/model/**", "**/tests/**", "tests.rs"].map(|it| format!("-e={it}")));
     let output = cargo.args(LAYERS.map(|layer| format!("--file=src/{layer}/**"))).output()?;
     let complaint = String::from_utf8_lossy(&output.stderr);
     ensure!(output.status.success(), "{complaint}try `cargo install --locked cargo-mutants`");

@@ -1,7 +1,8 @@
 //! Queues: the steady paths, closing an epoch, and the end of a pool.
 
+use fencepool::backend::Slab;
 use fencepool::internals::shim::execution::check_drops;
-use fencepool::{Member, Pool, Queue};
+use fencepool::{Member, Pool, Properties, Queue};
 
 use crate::device::{Rig, UNIT, at_once, slabs};
 use crate::harness::{Model, both, model, reach};
@@ -14,6 +15,10 @@ pub const MODELS: &[Model] = &[
     model!(closing_an_epoch_against_a_wait_for_it),
     model!(inheriting_against_a_later_free),
     model!(the_last_buffer_against_the_last_handle)
+        .preemptions(3)
+        .spurious_wakes(0)
+        .reaches(&["slept"]),
+    model!(an_external_buffer_goes_back_after_its_work)
         .preemptions(3)
         .spurious_wakes(0)
         .reaches(&["slept"]),
@@ -98,4 +103,19 @@ fn the_last_buffer_against_the_last_handle() {
     drop(queue);
     check_drops(true);
     both(|| drop(pool), || drop(buffer));
+}
+
+/// The helper thread ends only once it has called the owner, so a lost wake-up is a deadlock.
+fn an_external_buffer_goes_back_after_its_work() {
+    let (rig, pool) = Rig::new(slabs(), 1);
+    let queue = pool.queue().unwrap();
+    let lent = rig.alloc(&queue, UNIT).unwrap();
+    let (after, slab) = (queue.now(), Slab::new(0, UNIT).with_address(lent.memory.address()));
+    let release = move |result: fencepool::Result<()>| {
+        result.unwrap();
+        assert!(fencepool::internals::Progress::is_complete(&fencepool::internals::Table, after));
+    };
+    // SAFETY: nothing touches the memory.
+    drop(unsafe { queue.wrap(slab, Properties::DEVICE, release) }.unwrap());
+    rig.complete(&queue);
 }

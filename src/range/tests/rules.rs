@@ -30,6 +30,10 @@ fn with_a_run(decoys: usize, length: u64) -> Rig {
 fn a_run_is_found_however_long_it_is_and_however_small_its_pieces() {
     assert_eq!(with_a_run(0, 100).place(100, &[at(0, 100)]), 0);
     assert_eq!(with_a_run(40, 4).place(4, &[at(0, 4)]), 160);
+    // No list has more nodes than a quick look visits, but the run has.
+    let deaths: Vec<_> = (0..90).map(|piece| [at(piece % 3, 1)]).collect();
+    let mut rig = Rig::laid_out(0, &Vec::from_iter(deaths.iter().map(|it| (1, Some(&it[..])))));
+    assert_eq!(rig.place(90, &[at(0, 1), at(1, 1), at(2, 1)]), 0);
 }
 
 #[test]
