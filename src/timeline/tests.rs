@@ -40,6 +40,9 @@ fn a_point_is_gated_beyond_what_a_stream_may_wait_for() {
 fn a_point_on_a_semaphore_leads_back_to_its_timepoint() {
     let semaphore = Semaphore::new(3).unwrap();
     assert_eq!(Timepoint::of(semaphore.at(7).point()).map(|it| it.value()), Some(7));
+    let point = semaphore.at(9).point();
+    assert_eq!(semaphore.at_point(point).map(|it| it.value()), Some(9));
+    assert!(Semaphore::new(3).unwrap().at_point(point).is_none());
 }
 
 #[test]

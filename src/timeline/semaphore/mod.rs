@@ -90,6 +90,12 @@ impl Semaphore {
         Timepoint { shared: self.0.clone(), value }
     }
 
+    /// The timepoint that `point` stands for, if that is on this semaphore. This is how a runtime
+    /// waits for the frontier of a reservation that [needs a wait](crate::Outcome::NeedsWait).
+    pub fn at_point(&self, point: crate::Point) -> Option<Timepoint> {
+        (point.timeline() == self.0.timeline).then(|| self.at(self.0.scale.value(point.epoch())))
+    }
+
     /// The present value. It asks the driver after signals that queues have submitted, and does not
     /// wait.
     ///

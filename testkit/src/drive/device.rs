@@ -22,7 +22,6 @@ struct Faults {
     next: Option<(u16, ErrorKind)>,
     /// The calls are the test's own.
     exempt: bool,
-    calls: u64,
     fired: bool,
 }
 
@@ -54,7 +53,6 @@ impl Watched {
         let plan = faults.clone();
         sim.set_fault(move |_| {
             let mut plan = plan.lock().ok().filter(|plan| !plan.exempt)?;
-            plan.calls += 1;
             let (after, kind) = plan.next.take()?;
             plan.next = after.checked_sub(1).map(|after| (after, kind));
             plan.fired |= after == 0;
@@ -74,11 +72,6 @@ impl Watched {
 
     pub fn has_faulted(&self) -> bool {
         self.faults().fired
-    }
-
-    /// The calls that the library has made, the failed among them.
-    pub fn calls(&self) -> u64 {
-        self.faults().calls
     }
 
     /// Makes calls that never get a fault.

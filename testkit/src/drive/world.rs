@@ -17,9 +17,7 @@ pub const MIDDLING: u64 = 24;
 /// What a run did, for tests that have to know that it did something.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Summary {
-    /// The library's calls to the driver.
-    pub calls: u64,
-    /// Whether one of them was failed.
+    /// Whether a call to the driver was failed.
     pub faulted: bool,
     /// The pool's own figures, ahead of closing.
     pub stats: fencepool::Stats,
@@ -89,13 +87,12 @@ pub fn pool(setup: Setup, ops: &[Op]) -> Summary {
         sabotaged: false,
         settled: true,
     };
-    let first = world.device.calls();
     for &op in ops {
         world.apply(op);
         world.sync();
     }
     let stats = world.finish();
-    Summary { calls: world.device.calls() - first, faulted: world.device.has_faulted(), stats }
+    Summary { faulted: world.device.has_faulted(), stats }
 }
 
 impl World<'_> {
