@@ -30,7 +30,7 @@ def main() -> None:
     title = "Memory committed, over the live peak. Shorter is better."
     parts.append(text(LEFT, 20, title, 'font-size="14" font-weight="bold"'))
     for at, (name, colour) in enumerate(SERIES):
-        x = LEFT + (0, 100, 270)[at]
+        x: float = LEFT + (0, 100, 270)[at]
         parts += [box(x, 33, 11, 11, colour), text(x + 16, 43, name)]
     for tick in (1, 1.5, 2, 2.5, 3):
         x = LEFT + (tick - 1) * PER_UNIT
