@@ -33,7 +33,7 @@
 // Pinned host memory.
 #define FENCEPOOL_MEMORY_HOST 2
 
-// How a call ended.
+// How a call ended. A later version may add failures.
 typedef enum fencepool_status {
   // It succeeded.
   FENCEPOOL_OK = 0,
@@ -77,7 +77,7 @@ typedef struct fencepool_semaphore fencepool_semaphore;
 // Describes a pool. A field that is 0 has its default.
 typedef struct fencepool_pool_options {
   // `sizeof(fencepool_pool_options)`.
-  size_t struct_size;
+  uint64_t struct_size;
   // The most bytes that the pool ever holds from the driver. By default there is no limit.
   uint64_t budget;
   // How long `fencepool_alloc` waits for room. By default it never gives up.
@@ -151,6 +151,10 @@ enum fencepool_status fencepool_device_open(uint32_t backend,
 void fencepool_device_destroy(struct fencepool_device *device);
 
 // Creates a pool, which holds no memory yet. `options` may be null.
+//
+// # Safety
+//
+// `options` has as many bytes as its `struct_size` says.
 enum fencepool_status fencepool_pool_create(const struct fencepool_device *device,
                                             const struct fencepool_pool_options *options,
                                             struct fencepool_pool **result);
@@ -175,6 +179,10 @@ enum fencepool_status fencepool_pool_trim(const struct fencepool_pool *pool, uin
 enum fencepool_status fencepool_pool_set_budget(const struct fencepool_pool *pool, uint64_t bytes);
 
 // Reads the accounts. `size` is `sizeof(fencepool_stats)`.
+//
+// # Safety
+//
+// `result` has `size` bytes.
 enum fencepool_status fencepool_pool_stats(const struct fencepool_pool *pool,
                                            struct fencepool_stats *result,
                                            size_t size);

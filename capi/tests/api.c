@@ -219,6 +219,15 @@ static void a_program_built_with_a_later_header_is_served(void) {
   fencepool_pool_destroy(made);
 }
 
+static int threads(void) {
+  FILE *status = fopen("/proc/self/status", "r");
+  char line[256];
+  int count = 0;
+  while (status && fgets(line, sizeof line, status)) sscanf(line, "Threads: %d", &count);
+  CHECK(count > 0 && fclose(status) == 0);
+  return count;
+}
+
 int main(int count, char **arguments) {
   void (*const tests[])(void) = {
       events_order_work_on_memory_of_another_pool,
@@ -251,5 +260,7 @@ int main(int count, char **arguments) {
     fencepool_semaphore_destroy(gate);
   }
   fencepool_device_destroy(device);
+  // A queue's thread ends a moment after its handle, and valgrind should see that it leaves nothing.
+  while (backend == FENCEPOOL_BACKEND_HOST && threads() > 1) sched_yield();
   printf("fencepool %s on %s: %zu tests passed\n", fencepool_version(), arguments[1], ran);
 }

@@ -239,6 +239,8 @@ impl Timepoint {
     /// event that was never recorded would read as complete.
     pub fn marker(&self) -> Result<Option<Arc<dyn Marker>>> {
         self.shared.compatibility.require(Compatibility::DEVICE_WAIT)?;
+        // This asks the driver, which may have got further than the semaphore has heard.
+        self.is_reached()?;
         let signal = match self.shared.prospect(self.value)? {
             Prospect::Reached => return Ok(None),
             prospect => prospect.signal().and_then(as_closed),

@@ -68,6 +68,21 @@ fn assert_held_up(queue: &Queue) {
 }
 
 on_both! {
+    fn a_hold_that_ends_in_an_error_fails_only_the_markers_behind_it(rig) {
+        rig.may_leak(&["host_bytes"]);
+        let queue = rig.pool(0).build().unwrap().queue().unwrap();
+        let stream = queue.stream();
+        let mark = || stream.marker().and_then(|it| stream.record(&*it).map(|()| it)).unwrap();
+        let (ahead, first) = (mark(), stream.hold().unwrap());
+        let (between, second) = (mark(), stream.hold().unwrap());
+        let fail = |cause| Err(fencepool::Error::new(ErrorKind::Failed, cause));
+        second(fail("second"));
+        assert!(!between.query().unwrap());
+        first(fail("first"));
+        assert_eq!(between.query().unwrap_err().to_string(), "first");
+        eventually("the earlier marker completes", || ahead.query().unwrap());
+    }
+
     fn an_exported_event_orders_a_stream_after_the_signal(rig) {
         let (_context, pool) = (rig.make_current(0), rig.pool(0).build().unwrap());
         let (a, b, semaphore) = (pool.queue().unwrap(), pool.queue().unwrap(), Semaphore::new(0).unwrap());

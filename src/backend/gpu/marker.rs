@@ -18,11 +18,16 @@ use crate::{Error, ErrorKind, Result};
 #[derive(Debug)]
 pub struct GpuMarker(pub Arc<DriverEvent>);
 
+/// A stream's earliest hold that ended in an error, with the number of the last record ahead of it.
+/// The driver runs on past such a hold, so the later markers have to report the error themselves.
+pub type Breach = Arc<Mutex<Option<(u64, Error)>>>;
+
 #[derive(Debug)]
 pub struct DriverEvent {
     pub device: Arc<Device>,
     /// The id of the stream that made it.
     pub stream: u64,
+    breach: Breach,
     state: Mutex<State>,
 }
 
@@ -52,10 +57,10 @@ fn unrecorded() -> Error {
 }
 
 impl DriverEvent {
-    pub fn new(device: &Arc<Device>, stream: u64) -> Result<Arc<Self>> {
+    pub fn new(device: &Arc<Device>, stream: u64, breach: Breach) -> Result<Arc<Self>> {
         let event = device.call(|driver| driver.create_event())?;
         let state = Mutex::new(State { event, record: None, moved: None, owner: None });
-        Ok(Arc::new(Self { device: device.clone(), stream, state }))
+        Ok(Arc::new(Self { device: device.clone(), stream, breach, state }))
     }
 
     /// A marker for the user's event. No stream has its id, so none records it.
@@ -75,7 +80,12 @@ impl DriverEvent {
         let record = Some(Record { order: 0, on: None, complete: false, _stream: None });
         let owner = Some(ManuallyDrop::new(owner));
         let state = Mutex::new(State { event, record, moved: None, owner });
-        let event = Self { device: device.clone(), stream: Place::new_stream(), state };
+        let event = Self {
+            device: device.clone(),
+            stream: Place::new_stream(),
+            breach: Breach::default(),
+            state,
+        };
         let marker = GpuMarker(Arc::new(event));
         // What the driver refuses is an error here, and not a failure of some semaphore later.
         marker.query()?;
@@ -175,7 +185,11 @@ unsafe impl Marker for GpuMarker {
             // SAFETY: the event is this marker's, and was recorded outside any capture.
             record.complete = self.0.device.call(|driver| unsafe { driver.query(*event) })?;
         }
-        Ok(record.complete)
+        // Read after the query: it is set before the stream is let go.
+        match &*self.0.breach.lock() {
+            Some((ahead, error)) if *ahead < record.order => Err(error.clone()),
+            _ => Ok(record.complete),
+        }
     }
 
     fn notify(self: Arc<Self>, done: Completion) {

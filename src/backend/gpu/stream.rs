@@ -10,7 +10,7 @@ use std::sync::{Arc, Weak};
 
 use super::device::Device;
 use super::driver::{Call, Driver, Handle, HostFunction};
-use super::marker::{DriverEvent, GpuMarker};
+use super::marker::{Breach, DriverEvent, GpuMarker};
 use super::monitor::Place;
 use super::owned::OwnedStream;
 use super::{hold, process};
@@ -24,6 +24,7 @@ use crate::{Error, ErrorKind, Result};
 pub struct GpuStream {
     id: u64,
     own: Arc<OwnedStream>,
+    breach: Breach,
     state: Mutex<State>,
     /// Changed under `state`.
     capturing: AtomicBool,
@@ -39,7 +40,13 @@ struct State {
 impl GpuStream {
     pub(crate) fn new(own: Arc<OwnedStream>) -> Arc<Self> {
         let id = Place::new_stream();
-        Arc::new(Self { id, own, state: Mutex::default(), capturing: AtomicBool::new(false) })
+        Arc::new(Self {
+            id,
+            own,
+            breach: Breach::default(),
+            state: Mutex::default(),
+            capturing: AtomicBool::new(false),
+        })
     }
 
     /// The `CUstream` or `hipStream_t`, to launch work on. It is valid for as long as `self`.
@@ -135,7 +142,7 @@ impl GpuStream {
 
     /// Orders `later` after the work that `earlier` has now.
     fn join(&self, driver: &dyn Driver, later: &OwnedStream, earlier: &Arc<OwnedStream>) -> Call {
-        let marker = DriverEvent::new(self.device(), self.id)?;
+        let marker = DriverEvent::new(self.device(), self.id, self.breach.clone())?;
         marker.record(driver, earlier, 0)?;
         // SAFETY: both are streams of this device.
         unsafe { marker.hold_up(driver, later.handle) }
@@ -214,7 +221,7 @@ impl GpuStream {
 // SAFETY: each call is the driver's own, on this stream or on the stand-in that is joined to it.
 unsafe impl Stream for GpuStream {
     fn marker(&self) -> Result<Arc<dyn Marker>> {
-        let marker = DriverEvent::new(self.device(), self.id)?;
+        let marker = DriverEvent::new(self.device(), self.id, self.breach.clone())?;
         let markers = &mut self.lock()?.markers;
         if markers.len() == markers.capacity() {
             markers.retain(|marker| marker.strong_count() > 0);
@@ -243,8 +250,20 @@ unsafe impl Stream for GpuStream {
     }
 
     fn hold(&self) -> Result<Completion> {
-        // SAFETY: the stream is alive, and belongs to this device.
-        self.in_order(|_, stream| Ok(unsafe { hold::begin(self.device(), stream.handle)? }))
+        let (state, breach) = (self.lock()?, self.breach.clone());
+        let lift = self.device().call(|driver| {
+            // SAFETY: the stream is alive, and belongs to this device.
+            Ok(unsafe { hold::begin(self.device(), self.target(&state, driver)?.handle)? })
+        })?;
+        let ahead = state.records;
+        Ok(Box::new(move |outcome| {
+            if let Err(error) = &outcome {
+                let mut breach = breach.lock();
+                breach.take_if(|(other, _)| *other > ahead);
+                breach.get_or_insert((ahead, error.clone()));
+            }
+            lift(outcome);
+        }))
     }
 
     fn is_capturing(&self) -> bool {
