@@ -85,7 +85,8 @@ impl Queue {
         }
         match self.cover(point, &Tally::default())? {
             Some(closed) => self.track.follow(&closed),
-            None => Ok(()),
+            None if self.is_after(point)? => Ok(()),
+            None => Err(crate::Error::fixed(ErrorKind::Failed, "nobody can signal this timeline")),
         }
     }
 

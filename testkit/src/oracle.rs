@@ -148,6 +148,11 @@ impl Oracle {
         );
     }
 
+    /// The work of the earlier owners of the live range at `address`.
+    pub fn earlier(&self, address: u64) -> &Clock {
+        &self.live[&address].earlier
+    }
+
     /// `work` touches the range at `address`.
     pub fn touch(&mut self, address: u64, work: &Clock) {
         join(&mut self.live.get_mut(&address).expect("the range is live").own, work);

@@ -105,6 +105,15 @@ fn a_reservation_that_cannot_become_a_buffer_goes_back() -> Result<()> {
 }
 
 #[test]
+fn a_reservation_in_use_on_a_timeline_that_nobody_signals_cannot_become_a_buffer() -> Result<()> {
+    let pool = pool(&Sim::new(), PAGE);
+    let mut range = pool.allocate(KIB, ANYONE)?;
+    range.use_until(&fencepool::arena::timeline(0).unwrap().at(1).into());
+    assert_error(pool.queue()?.adopt(range), ErrorKind::Failed, "nobody can signal");
+    Ok(())
+}
+
+#[test]
 fn a_request_for_several_blocks_holds_none_while_it_waits() -> Result<()> {
     let pool = builder(&Sim::new()).member(Member::fixed(KIB, 1024, 4)).build()?;
     let can = pool.capabilities().next().unwrap();

@@ -174,7 +174,9 @@ impl<'pool> Run<'pool, '_> {
                 );
             }
         }
-        let exact = self.failed.is_empty() && (!self.merged || self.oracle.busy() == 0);
+        // What is left of a merged range waits for all of it, even for a part that has a new owner.
+        let is_idle = self.oracle.clocks.values().all(|clock| self.oracle.is_safe(clock, None));
+        let exact = self.failed.is_empty() && (!self.merged || is_idle);
         if exact && self.live.len() < self.most {
             let size = if fixed { BLOCK } else { ask.units } * self.unit;
             let usable = |work: &Clock| ask.allows_wait() || self.oracle.is_safe(work, lane);

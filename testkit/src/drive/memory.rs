@@ -230,9 +230,10 @@ impl<'pool> World<'pool> {
         let Some(mut reservation) = take(reservation, &mut self.reservations) else { return };
         let (address, lane) = (reservation.address(), self.lane(queue));
         if borrow {
-            let (device, queue) = (&mut self.device, &self.queues[queue]);
-            let work = queue.borrow(&mut reservation, |_| device.kernel(queue));
+            let (device, on) = (&mut self.device, &self.queues[queue]);
+            let work = on.borrow(&mut reservation, |_| device.kernel(on));
             if let Some(work) = self.unless_troubled(work) {
+                self.adopted(queue, address);
                 self.device.oracle.admit(address, Some(lane));
                 self.device.oracle.touch(address, &work);
             }
@@ -240,7 +241,10 @@ impl<'pool> World<'pool> {
         }
         let buffer = self.queues[queue].adopt(reservation);
         match self.unless_troubled(buffer) {
-            Some(buffer) => self.keep(queue, buffer),
+            Some(buffer) => {
+                self.adopted(queue, address);
+                self.keep(queue, buffer);
+            }
             None => self.device.oracle.release(address),
         }
     }

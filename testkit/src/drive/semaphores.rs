@@ -225,9 +225,23 @@ impl World<'_> {
         let waited = self.queues[queue].wait_for(&timepoint);
         if self.unless_troubled(waited).is_some() {
             let needed = self.semaphores.need(number, &timepoint);
-            self.device.oracle.order(self.lane(queue), &needed);
-            let kernel = self.kernel(queue);
-            self.semaphores.behind.push((kernel, needed));
+            self.put_behind(queue, needed);
+        }
+    }
+
+    /// The log does not say what a stream is held for, so a kernel behind the hold has to show it.
+    fn put_behind(&mut self, queue: usize, needed: Clock) {
+        self.device.oracle.order(self.lane(queue), &needed);
+        let kernel = self.kernel(queue);
+        self.semaphores.behind.push((kernel, needed));
+    }
+
+    /// A queue that adopts a range waits for the semaphores that it was released at.
+    pub fn adopted(&mut self, queue: usize, address: u64) {
+        let mut needed = self.device.oracle.earlier(address).clone();
+        needed.retain(|lane, _| matches!(lane, Lane::Semaphore(_)));
+        if !needed.is_empty() {
+            self.put_behind(queue, needed);
         }
     }
 
