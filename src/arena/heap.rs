@@ -177,6 +177,7 @@ impl<'m, P: Platform> Heap<'m, P> {
                 classify(claim, &safe, |claim| unsafe { Reservation::new(self, claim, want.size) })
             }
             Search::Paused(cursor) => Outcome::CallAgain(Resume(cursor)),
+            Search::Starved => Outcome::Exhausted,
             Search::Missed if request.work.is_capped() => Outcome::Exhausted,
             Search::Missed => {
                 let room = self.heap.with(progress, |ranges| {

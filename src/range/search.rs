@@ -74,6 +74,9 @@ pub enum Search {
     Found(Claim),
     /// There is no room, or none that a quick look finds.
     Missed,
+    /// There is room, but a capped search has been all round the ring without freeing a node for it.
+    /// Another search would start that again, and the two might take turns for ever.
+    Starved,
     /// The work ran out.
     Paused(Cursor),
 }
@@ -112,6 +115,7 @@ impl<S: Store> Ranges<S> {
             let keep = self.node(spot.node).start..spot.address + want.size;
             match self.economise(keep, progress, &mut thrift) {
                 Some(true) => {}
+                Some(false) if thrift.is_capped() => return Search::Starved,
                 Some(false) => return Search::Missed,
                 None => return Search::Paused(from),
             }

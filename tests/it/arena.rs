@@ -129,3 +129,22 @@ fn a_heap_short_of_nodes_serves_whatever_fits_and_never_reuses_early() {
         }
     }
 }
+
+#[test]
+fn a_capped_request_ends_when_quarantine_has_taken_the_nodes() -> Result<()> {
+    let (pool, anyone) = (heap(64, 2), Frontier::new());
+    // Lost ranges with free ones between them: no two neighbours can merge.
+    pool.fail(line(0));
+    let mut lost = 0;
+    while let Some(range) = pool.acquire(Request::new(UNIT).alignment(2 * UNIT), &anyone)?.ready() {
+        range.release(line(0).at(1));
+        lost += 1;
+    }
+    assert!(lost < 8, "the nodes run out first");
+    for (when, steps) in [DeviceWait::Never, DeviceWait::BeforeGrowth].into_iter().zip([1, 2]) {
+        let request = Request::new(UNIT).device_wait(when);
+        let (outcome, _) = stepwise(request, |it| pool.acquire(it.work(steps), &anyone));
+        assert!(matches!(outcome, Outcome::Exhausted), "{outcome:?}");
+    }
+    Ok(())
+}

@@ -231,7 +231,7 @@ impl<'pool> Attempt<'pool, '_> {
             Search::Paused(cursor) => {
                 Err(Stop::Paused(thorough.map_or(self.request.resume, |_| cursor)))
             }
-            Search::Missed => Ok(()),
+            Search::Missed | Search::Starved => Ok(()),
         }
     }
 
