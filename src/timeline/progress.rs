@@ -27,6 +27,8 @@ impl Completed {
     /// Failure is not completion (promise 7): a failed timeline stays where it is.
     pub fn advance(&self, epoch: u64) {
         if !self.failed.load(Relaxed) {
+            #[cfg(tsan)]
+            crate::sync::shim::show_release(&self.epoch);
             // Release: pairs with `epoch`.
             self.epoch.fetch_max(epoch, Release);
         }

@@ -14,6 +14,12 @@ pub type AtomicU64 = core::sync::atomic::AtomicU64;
 #[cfg(not(target_has_atomic = "64"))]
 pub type AtomicU64 = portable_atomic::AtomicU64;
 
+/// ThreadSanitizer does not instrument `fetch_max`. This shows it the release that one is about to make.
+#[cfg(tsan)]
+pub fn show_release(word: &AtomicU64) {
+    word.fetch_add(0, Ordering::Release);
+}
+
 /// Whether tables have their real size. Models shrink those whose size does not matter.
 pub const FULL_SIZE: bool = true;
 
