@@ -26,6 +26,7 @@ pub struct Plan {
     pub bytes: u64,
     /// Where the request would then lie. Giving back any of that would gain nothing.
     pub window: Range<u64>,
+    spot: Spot,
 }
 
 impl<S: Store> Ranges<S> {
@@ -60,7 +61,12 @@ impl<S: Store> Ranges<S> {
         }
         let ((bytes, spot), mut pages) = (best?, Vec::new());
         self.missing(spot, want.size, page, reach, |span| pages.push(span));
-        Some(Plan { pages, bytes, window: spot.address..spot.address + want.size })
+        Some(Plan { pages, bytes, window: spot.address..spot.address + want.size, spot })
+    }
+
+    /// Reserves the window of a plan that has just been made, and needs no page.
+    pub fn take_planned(&mut self, plan: &Plan) -> Option<Claim> {
+        self.reserve(plan.spot, plan.window.end - plan.window.start)
     }
 
     /// Reports the pages that a range at `spot` lacks. False if something else is in its way.

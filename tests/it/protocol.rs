@@ -114,6 +114,17 @@ fn a_reservation_in_use_on_a_timeline_that_nobody_signals_cannot_become_a_buffer
 }
 
 #[test]
+fn a_capped_request_that_may_grow_takes_the_run_beside_the_uncommitted_pages() -> Result<()> {
+    let pool = pool(&Sim::new(), 4 * PAGE);
+    let queue = pool.queue()?;
+    drop(queue.alloc(PAGE / 2)?);
+    // Half of the page is pending and half is idle, so no one range serves this.
+    let outcome = pool.acquire(Request::new(PAGE).work(8), &queue.frontier())?;
+    assert!(outcome.ready().is_some() && pool.stats().commits == 1);
+    Ok(())
+}
+
+#[test]
 fn a_request_for_several_blocks_holds_none_while_it_waits() -> Result<()> {
     let pool = builder(&Sim::new()).member(Member::fixed(KIB, 1024, 4)).build()?;
     let can = pool.capabilities().next().unwrap();

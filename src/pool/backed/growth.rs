@@ -56,9 +56,19 @@ impl Core {
             }
             (Shape::Heap(heap), Some(page)) => (heap, page),
         };
-        let plan = |thorough| heap.with(&Table, |ranges| ranges.plan(want, page, reach, thorough));
-        let Some(Plan { pages, bytes, window }) = plan(false).or_else(|| plan(true)) else {
-            return self.add_range(ledger, part, heap, want, page).map(|()| Growth::Grew(None));
+        let plan = |thorough| {
+            heap.with(&Table, |ranges| {
+                let plan = ranges.plan(want, page, reach, thorough)?;
+                // A quick search can overlook a run beside a hole, and would do so again.
+                Some(((plan.bytes == 0).then(|| ranges.take_planned(&plan)), plan))
+            })
+        };
+        let Plan { pages, bytes, window, .. } = match plan(false).or_else(|| plan(true)) {
+            Some((None, plan)) => plan,
+            Some((Some(claim), _)) => return Ok(Growth::Grew(Some(claim.ok_or(NO_METADATA)?))),
+            None => {
+                return self.add_range(ledger, part, heap, want, page).map(|()| Growth::Grew(None));
+            }
         };
         self.within_limits(ledger, route, bytes, window, |ledger| {
             add_pages(ledger, part, heap, &pages, page, take)
