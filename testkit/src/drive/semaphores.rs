@@ -180,9 +180,11 @@ impl Semaphores {
         let mut list = Timepoints::new();
         (0..2).for_each(|at| list.push(self.name(at, ahead[usize::from(at)]).1));
         let (all, any) = (list.wait_all(Deadline::NOW), list.wait_any(Deadline::NOW));
+        // Each of these may meet an injected fault. That lasts, so the last to ask sees any.
+        let polled = list.poll();
         let each: Result<Vec<_>, _> = list.iter().map(Timepoint::is_reached).collect();
         if let Ok(each) = each {
-            assert_eq!([all.is_ok(), list.poll()], [each == [true; 2]; 2]);
+            assert_eq!([all.is_ok(), polled], [each == [true; 2]; 2]);
             assert_eq!(any.ok(), each.iter().position(|&reached| reached));
         } else {
             assert!(!list.poll());
