@@ -9,6 +9,7 @@ mod readers;
 use std::path::Path;
 
 use fencepool_testkit::drive;
+pub use fencepool_testkit::drive::buffers;
 use fencepool_testkit::op::{self, Setup};
 pub use kernel::{free_list, notification};
 pub use readers::{csv, profiler, snapshot};
@@ -73,5 +74,5 @@ mod the_corpus_passes {
         )*};
     }
 
-    corpora!(free_list notification range pool csv snapshot profiler);
+    corpora!(free_list notification range pool buffers csv snapshot profiler);
 }

@@ -4,6 +4,7 @@
 
 mod arena;
 mod audit;
+mod buffers;
 mod device;
 mod frontiers;
 mod memory;
@@ -11,6 +12,7 @@ mod semaphores;
 mod world;
 
 pub use arena::arena;
+pub use buffers::buffers;
 pub use frontiers::frontiers;
 pub use world::{Summary, pool};
 
