@@ -124,3 +124,17 @@ fn growing_and_trimming_leaves_no_metadata_behind() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn a_time_out_names_the_first_epochs_that_could_help() -> Result<()> {
+    let pool = pool(&Sim::new(), PAGE);
+    let [a, b] = queues(&pool);
+    let all = a.alloc(PAGE)?;
+    (0..3).try_for_each(|_| a.record().and(b.record()).map(drop))?;
+    b.record_use(&all);
+    let death = Frontier::from_iter([a.now(), b.now()]);
+    drop(all);
+    let error = assert_error(pool.allocate(at_once(KIB), ANYONE), ErrorKind::TimedOut, "pending");
+    assert_eq!(error.shortage().unwrap().pending_on, death);
+    Ok(())
+}

@@ -120,7 +120,8 @@ fn a_capped_request_that_may_grow_takes_the_run_beside_the_uncommitted_pages() -
     drop(queue.alloc(PAGE / 2)?);
     // Half of the page is pending and half is idle, so no one range serves this.
     let outcome = pool.acquire(Request::new(PAGE).work(8), &queue.frontier())?;
-    assert!(outcome.ready().is_some() && pool.stats().commits == 1);
+    assert!(matches!(outcome, Outcome::Reused(_)));
+    assert_eq!([pool.stats().commits, pool.stats().reserved_bytes], [1, PAGE]);
     Ok(())
 }
 

@@ -1,6 +1,6 @@
 //! Runs [operations](crate::op) on the library, and tells the [oracle](crate::oracle) what happens.
 //!
-//! Each function panics if a promise is broken. None of them sleeps or depends on a clock.
+//! Each function panics if a promise is broken. Only [`buffers`] has threads, and so may sleep.
 
 mod arena;
 mod audit;
