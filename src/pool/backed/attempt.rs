@@ -1,6 +1,8 @@
 //! One try at a request, in the order that costs least: memory that the requester dominates or that
 //! has completed, growth, growth after giving back idle pages, and a wait on the device.
 
+use std::cell::Cell;
+
 use super::blocking::Turn;
 use super::group::Route;
 use super::growth::Growth;
@@ -224,6 +226,16 @@ impl<'pool> Attempt<'pool, '_> {
         if part.dedicated {
             return Ok(());
         }
+        // A search asks after the same few timelines for every range that it weighs. One that notes
+        // what is pending has to see progress that is newer than its notes, and so asks afresh.
+        let seen = [const { Cell::new((Timeline::NONE, 0)) }; 16];
+        let reach = &|timeline: Timeline| {
+            let entry = &seen[timeline.0 as usize % seen.len()];
+            if note_pending || entry.get().0 != timeline {
+                entry.set((timeline, reach(timeline)));
+            }
+            entry.get().1
+        };
         let lookup = Lookup { want: self.route.want, reach, thorough, work: self.request.work };
         let note: &mut dyn FnMut(Pending) = &mut |each| self.pending.push(each);
         match part.take(lookup, (self.count, &mut self.more), Some(note).filter(|_| note_pending)) {
