@@ -40,6 +40,8 @@ pub use {
 mod manual {
     #[doc = include_str!("../docs/buffers.md")]
     struct Buffers;
+    #[doc = include_str!("../docs/mapping.md")]
+    struct Mapping;
     #[doc = include_str!("../docs/pools.md")]
     struct Pools;
     #[doc = include_str!("../docs/semaphores.md")]

@@ -48,3 +48,15 @@ fn the_trace_on_the_formats_page_replays() {
     let figures = Folder::with(blocks(&page, "csv").next().unwrap()).json("replay t --verify");
     assert_eq!([&figures["operations"], &figures["streams"]], [5, 2]);
 }
+
+#[test]
+fn the_replays_of_the_readme_and_the_performance_page_succeed() {
+    let folder = Folder::with("");
+    fs::create_dir_all(folder.path("examples/traces")).unwrap();
+    fs::write(folder.path("examples/traces/gpt2-train.csv"), example("gpt2-train.csv")).unwrap();
+    for page in [page("../README.md"), page("performance.md")] {
+        let lines = blocks(&page, "sh").flat_map(str::lines);
+        let replays = lines.filter_map(|line| line.strip_prefix("cargo run --release -- "));
+        assert!(replays.map(|arguments| folder.succeeds(arguments)).count() > 0);
+    }
+}
