@@ -57,6 +57,7 @@ fn the_replays_of_the_readme_and_the_performance_page_succeed() {
     for page in [page("../README.md"), page("performance.md")] {
         let lines = blocks(&page, "sh").flat_map(str::lines);
         let replays = lines.filter_map(|line| line.strip_prefix("cargo run --release -- "));
-        assert!(replays.map(|arguments| folder.succeeds(arguments)).count() > 0);
+        let tables: String = replays.map(|arguments| folder.succeeds(arguments)).collect();
+        assert!(tables.contains("peak committed"));
     }
 }
