@@ -147,9 +147,13 @@ fn a_driver_with_no_device_is_an_error_that_names_the_library() {
         printed(&output, "libcuda.so has no device to offer: cuInit failed: CUDA_ERROR_NO_DEVICE");
         return printed(&output, "libamdhip64.so has no device to offer: hipInit failed");
     }
-    Rig::new(Vendor::Cuda).fail("Init", 0, NO_DEVICE);
-    Rig::new(Vendor::Hip).fail("Init", 0, NO_DEVICE);
-    for error in [Cuda::new(0).unwrap_err(), Hip::new(0).unwrap_err()] {
+    for vendor in [Vendor::Cuda, Vendor::Hip] {
+        let rig = Rig::new(vendor);
+        rig.fail("Init", 0, NO_DEVICE);
+        let error = match vendor {
+            Vendor::Cuda => Cuda::new(0).unwrap_err(),
+            Vendor::Hip => Hip::new(0).unwrap_err(),
+        };
         assert_eq!(error.kind(), ErrorKind::Unavailable);
         println!("{error}");
     }

@@ -132,12 +132,18 @@ impl Rig {
     pub fn new(vendor: Vendor) -> Self {
         static TURN: Mutex<()> = Mutex::new(());
         let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
-        let name = if vendor == Vendor::Cuda { "libcuda.so" } else { "libamdhip64.so" };
-        // SAFETY: it is the library that the backend loads.
-        let library = unsafe { Library::new(name) }.expect("run these with `./tasks gpu`");
+        // Both start afresh, since a test may use the other too.
+        let [cuda, hip] = ["libcuda.so", "libamdhip64.so"].map(|name| {
+            // SAFETY: it is the library that the backend loads, and the function has this type.
+            unsafe {
+                let library = Library::new(name).expect("run these with `./tasks gpu`");
+                library.get::<extern "C" fn()>("double_reset").expect("this is not the double")();
+                library
+            }
+        });
+        let library = if vendor == Vendor::Cuda { cuda } else { hip };
         let may_leak = Mutex::default();
         let mut rig = Self { vendor, library, before: Default::default(), may_leak, _turn };
-        rig.function::<extern "C" fn()>("double_reset")();
         rig.before = RESOURCES.map(|name| rig.count(name));
         rig
     }
