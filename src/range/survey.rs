@@ -48,7 +48,8 @@ impl<S: Store> Ranges<S> {
     #[cfg(feature = "std")]
     pub fn completed(&self, progress: &impl Progress) -> u64 {
         let reach = |timeline| progress.completed(timeline);
-        let hot = (0..self.store.hot().len() as u32)
+        let hot = self
+            .hot_lists()
             .filter(|&hot| progress.is_complete(self.hot_point(hot)))
             .map(|hot| self.hot_bytes(hot));
         let trees = (FIRST_PENDING..self.list_count())
