@@ -13,7 +13,6 @@ pub struct Plain {
     deaths: Vec<Frontier>,
     lists: Vec<List>,
     hot: Vec<Hot>,
-    pub most_nodes: usize,
     /// Timelines below this have hot lists.
     queues: u32,
 }
@@ -28,7 +27,7 @@ impl Store for Plain {
     }
 
     fn add_node(&mut self) -> Option<u32> {
-        let index = Some(self.nodes.len()).filter(|&len| len < self.most_nodes)?;
+        let index = self.nodes.len();
         self.nodes.push(Node::BLANK);
         self.floors.push([0; 2]);
         self.deaths.push(Frontier::new());
@@ -102,7 +101,6 @@ impl Rig {
             deaths: vec![Frontier::new(); SENTINELS],
             lists: vec![List::EMPTY; BUILT_IN_LISTS],
             hot: (0..queues).map(|id| Hot::new(Timeline(id))).collect(),
-            most_nodes: usize::MAX,
             queues,
         };
         let mut ranges = Ranges::new(store, UNIT);
