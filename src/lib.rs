@@ -1,7 +1,9 @@
 #![cfg_attr(feature = "std", doc = include_str!("../README.md"))]
-#![cfg_attr(not(feature = "std"), doc = "The static profile of fencepool: see [`arena`].", no_std)]
+#![cfg_attr(not(feature = "std"), doc = "The static profile of fencepool: see [`arena`].")]
+// loom needs `std`, also where it runs the static profile's code.
+#![cfg_attr(not(any(feature = "std", loom)), no_std)]
 #![warn(clippy::disallowed_types)]
-#![cfg_attr(any(loom, fuzzing), allow(missing_docs, missing_debug_implementations))]
+#![cfg_attr(any(loom, shuttle, fuzzing), allow(missing_docs, missing_debug_implementations))]
 // With no allocator there is nowhere to box an error, and only the full profile uses all of the core.
 #![cfg_attr(not(feature = "std"), allow(clippy::result_large_err, dead_code))]
 
@@ -51,18 +53,20 @@ mod manual {
 }
 
 /// The layers under the public API, for the models and the fuzz targets. No build that ships has it.
-#[cfg(any(loom, fuzzing))]
+#[cfg(any(loom, shuttle, fuzzing))]
 #[doc(hidden)]
 pub mod internals {
     pub use crate::sync::*;
     pub use crate::timeline::*;
 
     /// A notification whose count of signals starts at `signals`.
+    #[cfg(feature = "std")]
     pub fn notification_at(signals: u32) -> Notification<Os> {
         Notification::starting_at(signals)
     }
 
     /// The loop that every blocking call runs.
+    #[cfg(feature = "std")]
     pub fn wait_until<T>(
         notification: &Notification<Os>,
         deadline: Deadline,

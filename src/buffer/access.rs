@@ -102,7 +102,7 @@ impl Buffer {
     }
 
     fn borrow(&self, access: Access, deadline: Deadline) -> Result<(NonNull<[u8]>, Borrow<'_>)> {
-        let (bytes, shared) = (self.bytes()?, &**self.shared());
+        let (bytes, shared) = (self.bytes()?, &***self.shared());
         let mut uses = shared.uses();
         uses.admit(access)?;
         uses.borrowed = true;

@@ -23,6 +23,7 @@ pub(crate) use transient::{Transient, Unbound};
 
 use crate::Reservation;
 use crate::pool::Lease;
+use crate::sync::shim::Counted;
 use crate::timeline::{Frontier, Point, Slot};
 
 /// Memory from a [`Queue`](crate::Queue). Clones share it.
@@ -38,7 +39,7 @@ pub struct Buffer {
     address: u64,
     len: u64,
     /// The drop takes it out by value, so that no drop glue needs the address of the handle.
-    shared: ManuallyDrop<OnceLock<Arc<Shared>>>,
+    shared: ManuallyDrop<OnceLock<Counted<Shared>>>,
 }
 
 impl Buffer {
@@ -90,7 +91,7 @@ impl Buffer {
         self.birth
     }
 
-    pub(crate) fn shared(&self) -> &Arc<Shared> {
+    pub(crate) fn shared(&self) -> &Counted<Shared> {
         // SAFETY: only one `Shared` is ever set, and the handle then leaves the release to it.
         self.shared.get_or_init(|| unsafe {
             Shared::new(
@@ -99,6 +100,7 @@ impl Buffer {
                 self.birth,
                 self.home,
             )
+            .into()
         })
     }
 
@@ -111,7 +113,7 @@ impl Buffer {
             home,
             address,
             len,
-            shared: ManuallyDrop::new(shared.into()),
+            shared: ManuallyDrop::new(Counted::from(shared).into()),
         }
     }
 
@@ -123,7 +125,7 @@ impl Buffer {
     pub(crate) unsafe fn into_reservation<'a>(self) -> Option<Reservation<'a>> {
         let (shared, address, len) = (self.shared().clone(), self.address, self.len);
         drop(self);
-        let (lease, death) = Arc::into_inner(shared)?.dismantle()?;
+        let (lease, death) = shared.into_inner()?.dismantle()?;
         // SAFETY: the caller's, and nothing else has the lease.
         Some(unsafe { lease.restore(address, len, death) })
     }
@@ -164,7 +166,7 @@ impl Drop for Buffer {
     #[inline(always)]
     fn drop(&mut self) {
         match self.shared.take() {
-            Some(shared) => shared.dropped_at_home(),
+            Some(shared) => Shared::dropped_at_home(shared),
             None => {
                 let death = self.birth.timeline().at(self.home.until_now(self.birth.epoch()));
                 // SAFETY: this handle owns the lease.

@@ -25,7 +25,10 @@ impl Buffer {
         if self.offset() != 0 {
             return Err(Error::invalid("only the start of an allocation can be held by address"));
         }
-        if !site.raw.insert(self.address, &(self.shared().clone() as Arc<dyn Any + Send + Sync>)) {
+        if !site
+            .raw
+            .insert(self.address, &(Arc::clone(self.shared()) as Arc<dyn Any + Send + Sync>))
+        {
             return Err(Error::invalid("the buffer is held by its address already"));
         }
         let address = self.address;

@@ -7,7 +7,7 @@ use crate::Access;
 use crate::backend::Slab;
 use crate::pool::{Lease, Part, Site};
 use crate::sync::shim::Ordering::Relaxed;
-use crate::sync::shim::{AtomicBool, Mutex, MutexGuard};
+use crate::sync::shim::{AtomicBool, Counted, Mutex, MutexGuard};
 use crate::timeline::{Frontier, Point, Slot, Table, Timeline};
 
 pub enum Backing {
@@ -115,8 +115,8 @@ impl Shared {
     }
 
     #[cold]
-    pub(super) fn dropped_at_home(self: Arc<Self>) {
-        self.freed_at_home.store(true, Relaxed);
+    pub(super) fn dropped_at_home(this: Counted<Self>) {
+        this.freed_at_home.store(true, Relaxed);
     }
 
     /// Raises `death` to all that the users have enqueued by now.

@@ -1,18 +1,14 @@
-//! A stream that is a thread. It stands where a driver would, so it uses `std`'s locks and no model
-//! covers it.
+//! A stream that is a thread.
 
 use std::any::Any;
 use std::collections::VecDeque;
+use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
-use std::{fmt, thread};
+use std::sync::Arc;
 
 use crate::backend::{Completion, Marker, Stream};
+use crate::sync::shim::{Condvar, Mutex, thread};
 use crate::{Error, ErrorKind, Result};
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// Set once, to how something ended.
 #[derive(Default)]
@@ -24,18 +20,18 @@ struct Latch {
 impl Latch {
     fn set(&self, result: Result<()>) {
         let (_, waiting) =
-            std::mem::replace(&mut *lock(&self.state), (Some(result.clone()), Vec::new()));
+            std::mem::replace(&mut *self.state.lock(), (Some(result.clone()), Vec::new()));
         self.set.notify_all();
         waiting.into_iter().for_each(|done| done(result.clone()));
     }
 
     fn get(&self) -> Option<Result<()>> {
-        lock(&self.state).0.clone()
+        self.state.lock().0.clone()
     }
 
     fn wait(&self) -> Result<()> {
-        let state = self.set.wait_while(lock(&self.state), |state| state.0.is_none());
-        state.unwrap_or_else(PoisonError::into_inner).0.clone().unwrap_or(Ok(()))
+        let state = self.set.wait_while(self.state.lock(), |state| state.0.is_none());
+        state.0.clone().unwrap_or(Ok(()))
     }
 }
 
@@ -46,12 +42,12 @@ struct HostMarker(Mutex<Arc<Latch>>);
 // SAFETY: a latch is set by the worker after the jobs before it, and its lock carries their writes.
 unsafe impl Marker for HostMarker {
     fn query(&self) -> Result<bool> {
-        lock(&self.0).get().transpose().map(|set| set.is_some())
+        self.0.lock().get().transpose().map(|set| set.is_some())
     }
 
     fn notify(self: Arc<Self>, done: Completion) {
-        let latch = lock(&self.0).clone();
-        let mut state = lock(&latch.state);
+        let latch = self.0.lock().clone();
+        let mut state = latch.state.lock();
         match state.0.clone() {
             Some(result) => {
                 drop(state);
@@ -88,7 +84,7 @@ impl Worker {
     }
 
     fn push(&self, job: Job) -> Result<()> {
-        let mut jobs = lock(&self.0.0);
+        let mut jobs = self.0.0.lock();
         if let Job::Set(latch) = &job
             && jobs.waiting.is_empty()
             && !jobs.busy
@@ -118,10 +114,10 @@ impl Worker {
 fn serve((jobs, arrived): &(Mutex<Jobs>, Condvar)) {
     let mut error = None;
     loop {
-        let mut guard = lock(jobs);
+        let mut guard = jobs.lock();
         (guard.busy, guard.error) = (false, error.clone());
         let idle = |jobs: &mut Jobs| jobs.waiting.is_empty() && !jobs.dropped;
-        let mut guard = arrived.wait_while(guard, idle).unwrap_or_else(PoisonError::into_inner);
+        let mut guard = arrived.wait_while(guard, idle);
         let Some(job) = guard.waiting.pop_front() else { return };
         guard.busy = !matches!(job, Job::Set(_));
         drop(guard);
@@ -158,12 +154,12 @@ unsafe impl Stream for Worker {
     fn record(&self, marker: &dyn Marker) -> Result<()> {
         let (marker, latch) = (ours(marker)?, Arc::<Latch>::default());
         self.push(Job::Set(latch.clone()))?;
-        *lock(&marker.0) = latch;
+        *marker.0.lock() = latch;
         Ok(())
     }
 
     fn wait(&self, marker: &dyn Marker) -> Result<()> {
-        let latch = lock(&ours(marker)?.0).clone();
+        let latch = ours(marker)?.0.lock().clone();
         if matches!(latch.get(), Some(Ok(()))) { Ok(()) } else { self.push(Job::Wait(latch)) }
     }
 
@@ -176,7 +172,7 @@ unsafe impl Stream for Worker {
 
 impl Drop for Worker {
     fn drop(&mut self) {
-        lock(&self.0.0).dropped = true;
+        self.0.0.lock().dropped = true;
         self.0.1.notify_one();
     }
 }

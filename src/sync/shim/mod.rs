@@ -1,15 +1,23 @@
-//! The one place that chooses between the real primitives and loom's.
+//! The one place that chooses between the real primitives, loom's and shuttle's.
 #![allow(clippy::disallowed_types)]
 
+#[cfg(feature = "std")]
+mod counted;
 #[cfg(loom)]
 mod model;
-#[cfg(not(loom))]
+#[cfg(not(any(loom, shuttle)))]
 mod real;
+#[cfg(shuttle)]
+mod scheduled;
 
+#[cfg(feature = "std")]
+pub use counted::Counted;
 #[cfg(loom)]
 pub use model::*;
-#[cfg(not(loom))]
+#[cfg(not(any(loom, shuttle)))]
 pub use real::*;
+#[cfg(shuttle)]
+pub use scheduled::*;
 
 /// Keeps a value off its neighbours' cache lines. Small targets have no cache worth the space.
 #[derive(Debug, Default)]
@@ -30,5 +38,32 @@ impl<T> Mutex<T> {
 
     pub fn lock(&self) -> MutexGuard<'_, T> {
         self.0.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+    }
+}
+
+/// A condition variable for that mutex.
+#[cfg(feature = "std")]
+#[derive(Debug, Default)]
+pub struct Condvar(RawCondvar);
+
+#[cfg(feature = "std")]
+impl Condvar {
+    pub fn wait_while<'a, T>(
+        &self,
+        mut guard: MutexGuard<'a, T>,
+        mut condition: impl FnMut(&mut T) -> bool,
+    ) -> MutexGuard<'a, T> {
+        while condition(&mut guard) {
+            guard = self.0.wait(guard).unwrap_or_else(std::sync::PoisonError::into_inner);
+        }
+        guard
+    }
+
+    pub fn notify_one(&self) {
+        self.0.notify_one();
+    }
+
+    pub fn notify_all(&self) {
+        self.0.notify_all();
     }
 }

@@ -2,9 +2,9 @@
 
 pub use core::sync::atomic::{Ordering, fence};
 #[cfg(feature = "std")]
-pub use std::sync::{Mutex as RawMutex, MutexGuard};
+pub use std::sync::{Condvar as RawCondvar, Mutex as RawMutex, MutexGuard};
 #[cfg(feature = "std")]
-pub use std::thread;
+pub use std::{thread, thread_local};
 
 // Aliases, since clippy forbids the types themselves outside this module.
 pub type AtomicBool = core::sync::atomic::AtomicBool;

@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use crate::Result;
+use crate::sync::shim::thread_local;
 
 /// Told once how a wait ended.
 pub type Done = Box<dyn FnOnce(Result<()>) + Send>;
@@ -26,17 +27,17 @@ pub fn call(done: Done, outcome: Result<()>) {
 
 /// Runs a waiter that may signal, now or when the stack has unwound. The caller holds no lock.
 pub fn run(done: Done, outcome: Result<()>) {
-    let (depth, mut next) = (DEPTH.get(), Some((done, outcome)));
+    let (depth, mut next) = (DEPTH.with(Cell::get), Some((done, outcome)));
     // A thread that is exiting has lost its list, and runs the waiter here.
     if depth >= DEEPEST && DEFERRED.try_with(|list| list.borrow_mut().extend(next.take())).is_ok() {
         return;
     }
-    DEPTH.set(depth + 1);
+    DEPTH.with(|now| now.set(depth + 1));
     while let Some((done, outcome)) = next.take() {
         call(done, outcome);
         if depth + 1 == DEEPEST {
             next = DEFERRED.try_with(|list| list.borrow_mut().pop_front()).ok().flatten();
         }
     }
-    DEPTH.set(depth);
+    DEPTH.with(|now| now.set(depth));
 }

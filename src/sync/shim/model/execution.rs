@@ -7,6 +7,8 @@ use loom::MAX_THREADS;
 use loom::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use loom::thread::{self, JoinHandle};
 
+use super::word::Word;
+
 /// In words.
 const STACK: usize = 1 << 16;
 /// How many choices the adversary has in one execution.
@@ -36,6 +38,10 @@ pub(super) struct Execution {
     coins: Vec<AtomicBool>,
     referee: Option<thread::Thread>,
     pub clock: Option<Rc<AtomicU64>>,
+    /// The time on a clock that has been stopped.
+    pub stopped_at: Option<u64>,
+    /// The deadline and the word of each thread that is asleep with one.
+    pub alarms: Vec<(u64, *const Word)>,
     pub spurious_wakes: u32,
     pub checks_drops: bool,
 }

@@ -8,15 +8,18 @@ mod word;
 pub use atomic::{AtomicBool, AtomicU32, AtomicU64};
 pub use loom::cell::UnsafeCell;
 pub use loom::sync::atomic::{Ordering, fence};
-pub use loom::sync::{Mutex as RawMutex, MutexGuard};
+pub use loom::sync::{Condvar as RawCondvar, Mutex as RawMutex, MutexGuard};
+pub use std::thread_local;
 
 pub const FULL_SIZE: bool = false;
 
+#[cfg(feature = "std")]
 macro_rules! global {
     ($name:ident: $kind:ty = $value:expr) => {
         loom::lazy_static! { static ref $name: $kind = $value; }
     };
 }
+#[cfg(feature = "std")]
 pub(crate) use global;
 
 /// Spinning has no end of schedules, so the thread's next load sleeps until the word has changed.

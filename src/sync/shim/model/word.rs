@@ -140,6 +140,11 @@ impl Word {
 
     pub fn wake_all(&self) {
         self.holds(NEVER);
+        self.rouse();
+    }
+
+    /// Wakes the sleepers, as part of the step before it.
+    pub fn rouse(&self) {
         let sleepers = std::mem::take(&mut self.others().sleepers);
         sleepers.iter().for_each(Thread::unpark);
     }
