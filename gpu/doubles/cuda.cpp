@@ -24,6 +24,10 @@ static_assert(CU_STREAM_CAPTURE_STATUS_ACTIVE == 1 && CU_STREAM_CAPTURE_STATUS_I
 struct CUctx_st {
   int device, retained;
 };
+struct CUuserObject_st {
+  CUhostFn destroy;
+  void* data;
+};
 struct CUmod_st {
   std::string ptx;
 };
@@ -165,6 +169,9 @@ CUresult cuMemHostAlloc(void** at, size_t size, unsigned flags) IN_CONTEXT(
 CUresult cuMemHostGetDevicePointer(CUdeviceptr* at, void* host, unsigned flags) IN_CONTEXT(
   call.require(flags == 0 && block_at(address(host)), "the memory is not pinned");
   *at = address(host))
+CUresult cuPointerGetAttribute(void* value, CUpointer_attribute which, CUdeviceptr at) IN_CONTEXT(
+  if (which != CU_POINTER_ATTRIBUTE_DEVICE_POINTER || !block_at(at)) refuse(kInvalidValue);
+  *static_cast<CUdeviceptr*>(value) = at)
 CUresult cuMemFreeHost(void* at) IN_CONTEXT(release(call, address(at), true))
 
 // The driver's own stream-ordered allocator, as far as cudarc and the benchmark need. It caches nothing.
@@ -266,7 +273,23 @@ CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode mode)
 CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph)
   IN_CONTEXT(*graph = nullptr; *graph = CUgraph(end_capture(call, stream)))
 CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status)
-  IN_CONTEXT(*status = CUstreamCaptureStatus(capture_status(call, stream)))
+  ANY_CONTEXT(if (depth > 0) call.device = stack[depth - 1]->device;
+              *status = CUstreamCaptureStatus(capture_status(call, stream)))
+CUresult cuStreamGetCaptureInfo(CUstream stream, CUstreamCaptureStatus* status, cuuint64_t* id,
+                                CUgraph* graph, const CUgraphNode**, size_t*) IN_CONTEXT(
+  *status = CUstreamCaptureStatus(capture_status(call, stream));
+  if (*status != CU_STREAM_CAPTURE_STATUS_ACTIVE) return;
+  if (id) *id = stream_of(call, stream)->capture_id;
+  if (graph) *graph = CUgraph(stream_of(call, stream)->capture.get()))
+CUresult cuUserObjectCreate(CUuserObject* object, void* data, CUhostFn destroy, unsigned count,
+                            unsigned flags) IN_CONTEXT(
+  call.require(count == 1 && flags == CU_USER_OBJECT_NO_DESTRUCTOR_SYNC, "unknown count or flags");
+  *object = new CUuserObject_st{destroy, data})
+CUresult cuGraphRetainUserObject(CUgraph graph, CUuserObject object, unsigned count, unsigned flags)
+  IN_CONTEXT(
+  call.require(count == 1 && flags == CU_GRAPH_USER_OBJECT_MOVE, "the reference is not moved");
+  retain(call, graph, object->destroy, object->data);
+  delete object)
 CUresult cuGraphInstantiateWithFlags(CUgraphExec* launchable, CUgraph graph, unsigned long long)
   IN_CONTEXT(*launchable = CUgraphExec(instantiate(call, graph)))
 CUresult cuGraphDestroy(CUgraph graph) IN_CONTEXT(destroy_graph(call, graph))

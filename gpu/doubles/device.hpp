@@ -67,6 +67,8 @@ struct Work {
   uint64_t value = 0;
   // A test's stall stands for a slow kernel, not for a wait on the host.
   bool stall = false;
+  // A user object, which lasts as long as any graph or launch that has this work.
+  std::shared_ptr<void> keeps;
 };
 using Graph = std::vector<Work>;
 struct Stream {
@@ -76,6 +78,8 @@ struct Stream {
   std::deque<Work> queue;
   std::condition_variable changed;
   std::unique_ptr<Graph> capture;
+  Graph retained;
+  uint64_t capture_id = 0;
   Mode mode = kRelaxed;
   const void* capturer = nullptr;
   bool invalidated = false;
@@ -163,6 +167,7 @@ void wait_value(Call& call, const void* stream, uintptr_t word, uint64_t value, 
 void begin_capture(Call& call, const void* stream, Mode mode);
 void* end_capture(Call& call, const void* stream);
 int capture_status(Call& call, const void* stream);
+void retain(Call& call, const void* graph, void (*destroy)(void*), void* data);
 void* instantiate(Call& call, const void* graph);
 void destroy_graph(Call& call, const void* graph);
 void launch_graph(Call& call, const void* graph, const void* stream);

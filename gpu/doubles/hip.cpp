@@ -184,7 +184,11 @@ hipError_t hipStreamBeginCapture(hipStream_t stream, hipStreamCaptureMode mode)
 hipError_t hipStreamEndCapture(hipStream_t stream, hipGraph_t* graph)
   ON_DEVICE(*graph = nullptr; *graph = hipGraph_t(end_capture(call, stream)))
 hipError_t hipStreamIsCapturing(hipStream_t stream, hipStreamCaptureStatus* status)
-  ON_DEVICE(*status = hipStreamCaptureStatus(capture_status(call, stream)))
+  ANY_DEVICE(call.device = current; *status = hipStreamCaptureStatus(capture_status(call, stream)))
+hipError_t hipStreamGetCaptureInfo(hipStream_t stream, hipStreamCaptureStatus* status,
+                                   unsigned long long* id) ON_DEVICE(
+  *status = hipStreamCaptureStatus(capture_status(call, stream));
+  if (*status == hipStreamCaptureStatusActive) *id = stream_of(call, stream)->capture_id)
 hipError_t hipGraphInstantiateWithFlags(hipGraphExec_t* launchable, hipGraph_t graph, unsigned long long)
   ON_DEVICE(*launchable = hipGraphExec_t(instantiate(call, graph)))
 hipError_t hipGraphDestroy(hipGraph_t graph) ON_DEVICE(destroy_graph(call, graph))

@@ -253,6 +253,7 @@ void begin_capture(Call& call, const void* handle, Mode mode) {
   auto stream = target(call, handle);
   call.require(!stream->capture, "the stream is already capturing");
   stream->capture = std::make_unique<Graph>();
+  stream->capture_id = state().next_id++;
   stream->mode = mode;
   stream->capturer = &this_thread;
   stream->invalidated = false;
@@ -264,14 +265,31 @@ void* end_capture(Call& call, const void* handle) {
   call.require(stream->mode == kRelaxed || stream->capturer == &this_thread,
                "another thread began the capture");
   auto graph = std::exchange(stream->capture, nullptr);
+  for (Work& holder : std::exchange(stream->retained, {})) graph->push_back(std::move(holder));
   if (stream->invalidated) refuse(kCaptureInvalidated);
   return keep(std::move(*graph));
 }
 
 int capture_status(Call& call, const void* handle) {
+  if (number(handle) <= kLegacy) call.require(call.device >= 0, "no context is current");
   auto stream = stream_of(call, handle);
+  call.on(stream->device);
   if (legacy_is_blocked(*stream)) refuse(kCaptureImplicit);
   return !stream->capture ? 0 : stream->invalidated ? 2 : 1;
+}
+
+// The destructor runs on a thread of the driver, at some time after the last reference has gone.
+void retain(Call& call, const void* graph, void (*destroy)(void*), void* data) {
+  Work callback, holder;
+  callback.kind = Work::kHostFunction;
+  callback.run = [=](int) { destroy(data); };
+  for (auto& stream : state().running) {
+    if (stream->capture.get() != graph) continue;
+    holder.keeps.reset(data, [=](void*) { std::thread(execute, callback, 0).detach(); });
+    // Last in line, so that a launch keeps it until all its work has run.
+    return stream->retained.push_back(holder);
+  }
+  call.require(false, "the graph is not being captured");
 }
 
 void* instantiate(Call& call, const void* graph) { return keep(graph_of(call, graph)); }

@@ -4,6 +4,7 @@ use std::fmt::Debug;
 use std::num::NonZeroUsize;
 use std::ptr::NonNull;
 
+use super::Stream;
 use crate::{Error, ErrorKind, Properties, Result};
 
 /// Memory obtained from a backend: a handle and a size, with an address where there are addresses.
@@ -69,6 +70,13 @@ impl Slab {
 pub unsafe trait Memory: Debug + Send + Sync + 'static {
     /// What this memory really is, which may be more than was asked for.
     fn properties(&self) -> Properties;
+
+    /// Whether work on `stream` can touch this memory at its slabs' addresses, if that is known.
+    /// Typed CUDA buffers need it. Given `None`, they ask the driver about a small slab.
+    fn is_reached_by(&self, stream: &dyn Stream) -> Option<bool> {
+        let _ = stream;
+        None
+    }
 
     /// What the address of every slab is a multiple of: a power of two, and at least 256.
     fn alignment(&self) -> u64 {

@@ -2,12 +2,20 @@
 
 use std::any::Any;
 use std::fmt::Debug;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use crate::{Error, ErrorKind, Result};
 
 /// Told once how something ended.
 pub type Completion = Box<dyn FnOnce(Result<()>) + Send>;
+
+pub(super) const NOT_ITS_STREAM: Error = Error::invalid("the marker belongs to another stream");
+
+/// Any code can ask a marker to notify it. One that panics must not take the other waiters with it.
+pub(super) fn tell(done: Completion, outcome: Result<()>) {
+    let _ = catch_unwind(AssertUnwindSafe(|| done(outcome)));
+}
 
 /// A driver's stream: work that runs in the order it was enqueued.
 ///
@@ -31,15 +39,17 @@ pub unsafe trait Stream: Any + Debug + Send + Sync {
     ///
     /// # Errors
     ///
-    /// Whatever the driver reports. The queue then fails.
+    /// [`ErrorKind::Invalid`] for a marker that another stream made. Safe code can get hold of one,
+    /// and it must not come to stand for other work. Otherwise whatever the driver reports. The queue
+    /// then fails.
     fn record(&self, marker: &dyn Marker) -> Result<()>;
 
     /// Orders all later work after a recorded marker of any stream.
     ///
     /// # Errors
     ///
-    /// [`ErrorKind::Unsupported`] for a marker of another driver: the queue then falls back to
-    /// [`hold`](Self::hold). Otherwise whatever the driver reports.
+    /// [`ErrorKind::Unsupported`] for a marker of another driver, or one that is
+    /// [withheld](Marker::is_withheld): the queue then falls back to [`hold`](Self::hold). Otherwise whatever the driver reports.
     fn wait(&self, marker: &dyn Marker) -> Result<()>;
 
     /// Holds up all later work until the returned function is called, from any thread. If it is
@@ -78,4 +88,10 @@ pub unsafe trait Marker: Any + Debug + Send + Sync {
     /// `done` may call this backend, so run it with no lock held and outside the driver's
     /// callbacks. It may run before `notify` returns.
     fn notify(self: Arc<Self>, done: Completion);
+
+    /// Whether no stream can [`wait`](Stream::wait) for it at present, as when another library is
+    /// capturing its stream. The pool then waits for it only on the host.
+    fn is_withheld(&self) -> bool {
+        false
+    }
 }

@@ -130,10 +130,12 @@ impl Buffer {
         Some(unsafe { lease.restore(address, len, death) })
     }
 
-    /// Another handle of the first `len` bytes, if this is the only one that there is.
+    /// Another handle of the first `len` bytes, if this is the only one that there is, and no other
+    /// queue or restriction has left its mark on it.
     #[cfg(any(feature = "cuda", feature = "hip"))]
     pub(crate) fn hand_on(&self, len: u64) -> Option<Self> {
-        (Arc::strong_count(self.shared()) == 1).then(|| {
+        let is_as_new = || self.queues().len() == 1 && self.access() == crate::Access::all();
+        (Arc::strong_count(self.shared()) == 1 && is_as_new()).then(|| {
             let mut other = self.clone();
             other.len = len.min(self.len);
             other

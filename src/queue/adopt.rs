@@ -17,7 +17,7 @@ impl Queue {
     pub fn adopt(&self, reservation: Reservation<'_>) -> Result<Buffer> {
         self.prepare(&reservation)?;
         let len = reservation.size();
-        Ok(self.buffer_of(reservation, len))
+        Ok(self.kept_if_captured(self.buffer_of(reservation, len)))
     }
 
     /// Shows a reservation as a buffer while `work` runs, ordered as by [`adopt`](Self::adopt). The
@@ -25,14 +25,17 @@ impl Queue {
     ///
     /// # Errors
     ///
-    /// Those of `adopt`, with the reservation untouched. [`Invalid`](ErrorKind::Invalid) if a clone
-    /// or a view of the buffer outlives `work`: the memory is then theirs, and the reservation is
+    /// Those of `adopt`, or [`Invalid`](ErrorKind::Invalid) during a graph capture, with the
+    /// reservation untouched. `Invalid` if a clone or a view of the buffer outlives `work`: the memory is then theirs, and the reservation is
     /// left empty. If `work` panics it is left empty too, and the memory is released.
     pub fn borrow<R>(
         &self,
         reservation: &mut Reservation<'_>,
         work: impl FnOnce(&Buffer) -> R,
     ) -> Result<R> {
+        if self.is_in_capture()? {
+            return Err(Error::invalid("a graph would outlive the borrow: adopt the reservation"));
+        }
         self.prepare(reservation)?;
         let len = reservation.size();
         let buffer = self.buffer_of(std::mem::replace(reservation, Reservation::empty()), len);
@@ -83,8 +86,7 @@ impl Queue {
         let external = External::new(&self.pool.core.site, (slab, properties), release)?;
         let backing = Backing::External(Box::new(external));
         // SAFETY: the caller's.
-        Ok(Buffer::from_shared(unsafe {
-            Shared::new(backing, (address, len), self.now(), self.slot)
-        }))
+        let shared = unsafe { Shared::new(backing, (address, len), self.now(), self.slot) };
+        Ok(self.kept_if_captured(Buffer::from_shared(shared)))
     }
 }

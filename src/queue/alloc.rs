@@ -11,6 +11,9 @@ impl Queue {
     /// growth within the budget, giving back idle pages first if that makes room; a wait on the
     /// device; blocking until the request's deadline.
     ///
+    /// While a CUDA or HIP stream is being captured, the memory stays with the graph, whoever began
+    /// the capture. One query of the driver finds that out.
+    ///
     /// # Errors
     ///
     /// Those of [`Pool::allocate`], or the queue's error if it has failed.
@@ -21,6 +24,15 @@ impl Queue {
 
     #[inline(always)]
     pub(super) fn alloc_in(&self, pool: &Pool, request: Request) -> Result<Buffer> {
+        if self.is_in_capture()? {
+            return Ok(self.alloc_captured(pool, request)?.moved());
+        }
+        self.alloc_plainly(pool, request)
+    }
+
+    /// With no regard to a capture.
+    #[inline(always)]
+    pub(super) fn alloc_plainly(&self, pool: &Pool, request: Request) -> Result<Buffer> {
         if !self.slot.completed.has_failed()
             && let Some((lease, address)) = pool.core.take_own(&request, self.timeline, self.lane)
         {
@@ -51,7 +63,7 @@ impl Queue {
     pub async fn alloc_async(&self, request: impl Into<Request>) -> Result<Buffer> {
         let (pool, request) = (&self.pool, request.into());
         let reservation = pool.core.suspend(&request, |turn| self.try_reserve(pool, request, turn));
-        Ok(self.buffer_of(reservation.await?, request.size))
+        Ok(self.kept_if_captured(self.buffer_of(reservation.await?, request.size)))
     }
 
     /// One try, for a range that the queue is then ordered after. If the turn is a blocked one,
@@ -120,7 +132,8 @@ impl Queue {
             self.attempt(&self.pool, Request { device_wait: None, ..request }, count, turn)?;
         let refusal = answer.refusal();
         let all = answer.outcome.ready().map(|first| [first].into_iter().chain(answer.more));
-        Ok(all.map(|all| all.map(|it| self.buffer_of(it, request.size)).collect()).ok_or(refusal))
+        let buffer = |it| self.kept_if_captured(self.buffer_of(it, request.size));
+        Ok(all.map(|all| all.map(buffer).collect()).ok_or(refusal))
     }
 
     fn attempt<'p>(
@@ -138,6 +151,12 @@ impl Queue {
         let known = self.track.known();
         let who = Requester { known: &known, queue: Some(self.timeline), lane: self.lane };
         pool.core.attempt(&request.uncapped(), count, who, turn)
+    }
+
+    /// Every new buffer that is not private to a graph passes through here.
+    pub(super) fn kept_if_captured(&self, buffer: Buffer) -> Buffer {
+        self.keep_if_captured(|| buffer.clone());
+        buffer
     }
 
     /// The queue is ordered after the reservation's birth, so its open epoch stands for that.

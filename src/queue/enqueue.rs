@@ -55,7 +55,7 @@ impl Queue {
     /// [`Invalid`](ErrorKind::Invalid) if the pointer is foreign or already freed.
     pub fn record_use_raw(&self, address: u64) -> Result<()> {
         if address != 0 {
-            self.record_use_of(&*Shared::by_address(&self.pool.core.site, address, false)?);
+            self.record_use_of(&Shared::by_address(&self.pool.core.site, address, false)?);
         }
         Ok(())
     }

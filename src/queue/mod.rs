@@ -2,6 +2,8 @@
 
 mod adopt;
 mod alloc;
+#[cfg_attr(not(any(feature = "cuda", feature = "hip")), path = "no_capture.rs")]
+pub(crate) mod capture;
 mod enqueue;
 mod event;
 mod order;
@@ -39,6 +41,7 @@ pub struct Queue {
     pool: Pool,
     track: Arc<Track>,
     stream: Arc<dyn Stream>,
+    captures: capture::Captures,
     gate: Mutex<transient::Gate>,
 }
 
@@ -67,6 +70,7 @@ impl Pool {
             lane,
             pool: self.clone(),
             track,
+            captures: capture::Captures::of(&stream),
             stream,
             gate: Mutex::default(),
         })
@@ -118,6 +122,12 @@ impl Queue {
     /// [`TimedOut`](crate::ErrorKind::TimedOut), or the queue's error if it has failed.
     pub fn synchronize(&self, deadline: Deadline) -> Result<()> {
         self.record()?.synchronize(deadline)
+    }
+
+    /// Tells this queue from every other. Its timeline's id does not, since a later queue gets that.
+    #[cfg(any(feature = "cuda", feature = "hip"))]
+    pub(crate) fn identity(&self) -> std::sync::Weak<Track> {
+        Arc::downgrade(&self.track)
     }
 
     /// Fails the work that has not completed, because the stream has lost its order.

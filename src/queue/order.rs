@@ -54,13 +54,15 @@ impl Queue {
     }
 
     /// The second half of [`use_buffer`](Self::use_buffer) alone, for callers that order their own
-    /// streams. It makes no driver call.
+    /// streams. Its one driver call asks whether the stream is being captured, since the graph then
+    /// keeps the buffer.
     pub fn record_use(&self, buffer: &Buffer) {
         self.record_use_of(buffer.shared());
     }
 
-    pub(super) fn record_use_of(&self, shared: &Shared) {
+    pub(super) fn record_use_of(&self, shared: &Arc<Shared>) {
         shared.uses().add_user(self.now());
+        self.keep_if_captured(|| Buffer::from_shared(shared.clone()));
     }
 
     /// Whether later work is ordered after `point` as things are.
@@ -90,11 +92,15 @@ impl Queue {
         }
     }
 
-    /// The same for the pool's own sake. It gives up, rather than wait behind a gate or for a queue
-    /// that has failed.
+    /// The same for the pool's own sake. It gives up, rather than wait behind a gate, for a marker
+    /// that is withheld, or for a queue that has failed.
     pub(super) fn try_order_after(&self, frontier: &Frontier, tally: &Tally) -> Result<bool> {
         for &point in frontier.points() {
             match self.cover(point, tally) {
+                Ok(Some(closed)) if closed.marker.is_withheld() => {
+                    Track::of(closed.point.timeline()).inspect(|track| track.bar(&closed));
+                    return Ok(false);
+                }
                 Ok(Some(closed)) if !is_gated(&closed.known) => self.track.follow(&closed)?,
                 Ok(None) if self.is_after(point).unwrap_or(false) => continue,
                 _ => return Ok(false),

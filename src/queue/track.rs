@@ -8,6 +8,8 @@
 //! 3. A *gate* is a wait for a semaphore, direct or inherited, whose signal has not been submitted
 //!    or is itself behind a gate. The open epoch is closed ahead of it, and the pool adds no wait of
 //!    its own for an epoch behind it.
+//! 4. Nor does it add one for a marker that is withheld. Whoever meets one lowers `waitable`, so that
+//!    the next try looks elsewhere or sleeps. A poll raises it again.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -216,11 +218,20 @@ impl Track {
         }
         // After the queue has gone, the slot may be another's.
         if state.stream.is_some() && self.slot.waitable.load(Relaxed) != u64::MAX {
-            let ahead = state.closed.iter().take_while(|closed| !is_gated(&closed.known)).last();
-            let ahead = ahead.map_or(0, |closed| closed.point.epoch());
-            self.slot
-                .waitable
-                .store(if is_gated(&self.known()) { ahead } else { u64::MAX }, Relaxed);
+            let is_open = |it: &&Arc<Closed>| !is_gated(&it.known) && !it.marker.is_withheld();
+            let open = state.closed.iter().take_while(is_open).count();
+            let ahead = open.checked_sub(1).map_or(0, |last| state.closed[last].point.epoch());
+            let is_barred = open < state.closed.len() || is_gated(&self.known());
+            self.slot.waitable.store(if is_barred { ahead } else { u64::MAX }, Relaxed);
+        }
+    }
+
+    /// Rule 4.
+    pub fn bar(&self, withheld: &Closed) {
+        let mut state = self.state.lock();
+        if state.stream.is_some() {
+            self.slot.waitable.fetch_min(withheld.point.epoch() - 1, Relaxed);
+            self.poll_locked(&mut state);
         }
     }
 

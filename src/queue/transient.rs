@@ -81,7 +81,7 @@ impl Queue {
         let backing = Backing::Transient(transient);
         // SAFETY: the open epoch is behind the memory's earlier users, or behind the gate.
         let shared = unsafe { Shared::new(backing, (0, request.size), self.now(), self.slot) };
-        Ok(Buffer::from_shared(shared))
+        Ok(self.kept_if_captured(Buffer::from_shared(shared)))
     }
 
     fn park(&self, pool: &Pool, request: Request, unbound: Unbound) -> Result<()> {

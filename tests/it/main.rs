@@ -17,6 +17,7 @@ mod protocol;
 mod quarantine;
 mod recording;
 mod reuse;
+mod safe_code;
 mod semaphore;
 mod simulated;
 mod slabs;

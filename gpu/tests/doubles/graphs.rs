@@ -4,7 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::thread;
 use std::time::Duration;
 
-use fencepool::{Deadline, DeviceWait, ErrorKind, Request};
+use fencepool::{Deadline, DeviceWait, ErrorKind, Queue, Request};
 
 use crate::rig::{MIB, UNKNOWN, finish, on_both, write};
 
@@ -88,6 +88,53 @@ on_both! {
         drop(stall);
         finish(&a);
         assert_eq!(witness.saw(), 1);
+    }
+
+    fn a_queue_that_inherits_an_id_is_a_stranger_to_the_graph(rig) {
+        let pool = rig.pool(0).build().unwrap();
+        let first = pool.queue().unwrap();
+        let (graph, ()) = first.capture(|capture| drop(capture.alloc(4096).unwrap())).unwrap();
+        let (id, mut others) = (first.now().timeline(), Vec::new());
+        drop(first);
+        // An id is handed on once its work has completed, so one of these gets it, if any does.
+        while others.len() < 20 && others.last().is_none_or(|it: &Queue| it.now().timeline() != id) {
+            thread::sleep(Duration::from_millis(5));
+            others.push(pool.queue().unwrap());
+        }
+        for queue in &others {
+            assert_eq!(graph.launch(queue).unwrap_err().kind(), ErrorKind::Invalid);
+        }
+    }
+
+    fn what_the_queue_itself_allocates_or_uses_stays_with_the_graph(rig) {
+        let pool = rig.pool(0).build().unwrap();
+        let queue = pool.queue().unwrap();
+        let input = queue.alloc(4096).unwrap();
+        let (graph, ()) = queue.capture(|_| {
+            queue.use_buffer(&input).unwrap();
+            write(&queue, input.address(), 1);
+            write(&queue, queue.alloc(4096).unwrap().address(), 1);
+        }).unwrap();
+        drop(input);
+        let later = [(); 2].map(|()| queue.alloc(4096).unwrap());
+        later.iter().for_each(|buffer| write(&queue, buffer.address(), 7));
+        graph.launch(&queue).unwrap();
+        let seen = later.each_ref().map(|buffer| rig.read(&queue, buffer.address()));
+        finish(&queue);
+        assert_eq!(seen.map(|witness| witness.saw()), [7; 2]);
+        drop((graph, later));
+        assert_eq!(pool.stats().reserved_bytes, 0);
+    }
+
+    fn a_capture_does_not_reuse_what_another_queue_used_or_another_pool_gave(rig) {
+        let (pool, other) = (rig.pool(0).build().unwrap(), rig.pool(0).build().unwrap());
+        let (a, b) = (pool.queue().unwrap(), pool.queue().unwrap());
+        let (graph, ()) = a.capture(|_| {
+            b.use_buffer(&a.alloc(MIB).unwrap()).unwrap();
+            drop(a.enqueue().pool(&other).alloc(MIB).unwrap());
+            drop(a.alloc(MIB).unwrap());
+        }).unwrap();
+        assert_eq!(graph.private_bytes(), 3 * MIB);
     }
 
     fn a_capture_reuses_what_it_has_dropped_and_nothing_else(rig) {

@@ -3,6 +3,7 @@
 mod backend;
 mod contracts;
 mod events;
+mod foreign;
 mod graphs;
 mod pools;
 mod process;

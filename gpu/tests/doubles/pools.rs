@@ -7,7 +7,9 @@ use std::time::{Duration, Instant};
 
 use fencepool::backend::cuda::Cuda;
 use fencepool::backend::hip::Hip;
-use fencepool::{Deadline, DeviceWait, ErrorKind, Member, Pool, Properties, Queue, Request};
+use fencepool::{
+    Deadline, DeviceWait, Error, ErrorKind, Member, Pool, Properties, Queue, Request, Semaphore,
+};
 
 use crate::rig::{
     MIB, OUT_OF_MEMORY, PATIENCE, Rig, UNKNOWN, Vendor, Witness, eventually, finish, on_both, write,
@@ -36,16 +38,44 @@ fn assert_balanced(pool: &Pool) {
 }
 
 on_both! {
-    fn steady_reuse_makes_no_driver_call(rig) {
-        let queue = rig.pool(0).build().unwrap().queue().unwrap();
-        let sizes = [256, 4096, 1000, MIB];
-        drop(sizes.map(|size| queue.alloc(size).unwrap()));
-        let before = rig.calls("");
-        for size in sizes.into_iter().cycle().take(100_000) {
-            queue.free(queue.alloc(size).unwrap());
+    fn steady_reuse_makes_no_driver_call_but_to_ask_about_a_capture(rig) {
+        for (device, queries) in [(rig.trusting_device(), 0), (rig.device(0, true), 1)] {
+            let queue = Pool::builder(&device).build().unwrap().queue().unwrap();
+            let sizes = [256, 4096, 1000, MIB, 0];
+            drop(sizes.map(|size| queue.alloc(size).unwrap()));
+            let pairs = rig.queries_and_other_calls(|| {
+                for size in sizes.into_iter().cycle().take(50_000) {
+                    queue.free(queue.alloc(size).unwrap());
+                }
+            });
+            assert_eq!(pairs, (50_000 * queries, 0));
+            let buffer = queue.alloc(256).unwrap();
+            let used = rig.queries_and_other_calls(|| queue.use_buffer(&buffer).unwrap());
+            assert_eq!(used, (queries, 0));
+            assert_eq!(rig.queries_and_other_calls(|| drop(buffer)), (0, 0));
         }
-        drop(queue.alloc(0).unwrap());
-        assert_eq!(rig.calls(""), before);
+    }
+
+    fn a_queue_that_waits_for_a_failed_one_fails(rig) {
+        rig.may_leak(&["host_bytes"]);
+        let pools = [0, 1].map(|device| rig.pool(device).build().unwrap());
+        let [a, early, b, c] = [0, 0, 0, 1].map(|device| pools[device].queue().unwrap());
+        let [good, bad] = [(); 2].map(|()| Semaphore::new(0).unwrap());
+        a.wait_for(&good.at(1)).unwrap();
+        early.wait(&a.record().unwrap()).unwrap();
+        a.wait_for(&bad.at(1)).unwrap();
+        let before_the_wait = b.record().unwrap();
+        b.wait(&a.record().unwrap()).unwrap();
+        c.wait(&b.record().unwrap()).unwrap();
+        good.signal(1).unwrap();
+        finish(&early);
+        bad.fail(Error::new(ErrorKind::Failed, "A's input never came"));
+        before_the_wait.synchronize(Deadline::after(PATIENCE)).unwrap();
+        for queue in [c, b, a] {
+            let error = queue.synchronize(Deadline::after(PATIENCE)).unwrap_err();
+            assert_eq!(error.to_string(), "A's input never came");
+        }
+        finish(&early);
     }
 
     fn a_new_stream_with_an_old_handle_inherits_nothing(rig) {

@@ -190,6 +190,25 @@ impl Rig {
         }
     }
 
+    /// A device whose allocations and uses do not ask whether another library is capturing.
+    pub fn trusting_device(&self) -> Device {
+        // SAFETY: the tests that use it capture nothing.
+        unsafe {
+            match self.vendor {
+                Vendor::Cuda => Device::new(Cuda::new(0).unwrap().with_announced_captures()),
+                Vendor::Hip => Device::new(Hip::new(0).unwrap().with_announced_captures()),
+            }
+        }
+    }
+
+    /// How many calls `work` makes that ask about a capture, and how many others.
+    pub fn queries_and_other_calls(&self, work: impl FnOnce()) -> (u64, u64) {
+        let before = (self.calls("StreamIsCapturing"), self.calls(""));
+        work();
+        let queries = self.calls("StreamIsCapturing") - before.0;
+        (queries, self.calls("") - before.1 - queries)
+    }
+
     /// The vendor's name for a function that differs only in its prefix.
     fn named(&self, function: &str) -> CString {
         c(&format!("{}{function}", if function.is_empty() { "" } else { self.pick("cu", "hip") }))

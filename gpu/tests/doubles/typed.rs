@@ -4,14 +4,15 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
+use cudarc::driver::sys::CUgraphInstantiate_flags;
 use cudarc::driver::sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL;
 use cudarc::driver::{CudaContext, CudaStream, DeviceSlice, LaunchConfig, PushKernelArg, result};
 use cudarc::nvrtc::Ptx;
-use fencepool::backend::cuda::Cuda;
+use fencepool::backend::{Backend, Memory, Slab, cuda::Cuda, hip::Hip, sim::Sim};
 use fencepool::gpu::{CudaBuffer, CudaQueue};
-use fencepool::{Device, ErrorKind, Pool};
+use fencepool::{Device, ErrorKind, Member, Pool, Properties, Result};
 
-use crate::rig::{MIB, Rig, Stall, UNKNOWN, Vendor, finish};
+use crate::rig::{MIB, Rig, Stall, UNKNOWN, Vendor, eventually, finish};
 
 /// One element short of half a page, so that three do not fit in one.
 const LEN: usize = MIB as usize / 4 - 1;
@@ -71,14 +72,18 @@ fn add(queue: &CudaQueue, y: &mut CudaBuffer<f32>, x: &CudaBuffer<f32>) {
 }
 
 #[test]
-fn steady_reuse_makes_no_driver_call() {
-    let bench = Bench::new(8 * MIB);
-    // SAFETY: nothing reads it.
-    let pair = || drop(unsafe { bench.a.alloc::<f32>(1000) }.unwrap());
-    pair();
-    let before = bench.rig.calls("");
-    (0..100_000).for_each(|_| pair());
-    assert_eq!(bench.rig.calls(""), before);
+fn steady_reuse_makes_no_driver_call_but_to_ask_about_a_capture() {
+    let rig = Rig::new(Vendor::Cuda);
+    for (device, queries) in [(rig.trusting_device(), 0), (rig.device(0, true), 1)] {
+        let queue = CudaQueue::new(device.pool().unwrap()).unwrap();
+        // SAFETY: nothing reads it.
+        let alloc = || unsafe { queue.alloc::<f32>(1000) }.unwrap();
+        drop(alloc());
+        let pairs = rig.queries_and_other_calls(|| (0..50_000).for_each(|_| drop(alloc())));
+        assert_eq!(pairs, (50_000 * queries, 0));
+        let buffer = alloc();
+        assert_eq!(rig.queries_and_other_calls(|| drop(buffer.on(&queue))), (queries, 0));
+    }
 }
 
 #[test]
@@ -244,7 +249,6 @@ fn a_graph_keeps_its_buffers_and_each_launch_is_a_use() {
 #[test]
 fn the_pool_spares_a_global_capture_that_it_knows_nothing_of() {
     let bench = Bench::new(8 * MIB);
-    bench.rig.may_leak(&["device_bytes", "reservations"]);
     let (mut buffer, theirs) = (bench.filled(1.0), bench.cuda.context().new_stream().unwrap());
     for stream in [&theirs, bench.b.stream()] {
         stream.begin_capture(CU_STREAM_CAPTURE_MODE_GLOBAL).unwrap();
@@ -258,12 +262,88 @@ fn the_pool_spares_a_global_capture_that_it_knows_nothing_of() {
         assert!(stream.memset_zeros(&mut buffer).is_err() || stream != &theirs);
         let _ = bench.cuda.context().check_err();
         if stream != &theirs {
-            assert!(
-                bench.b.queue().record().unwrap_err().to_string().contains("through its queue")
-            );
+            assert_eq!(bench.b.queue().record().unwrap_err().kind(), ErrorKind::Invalid);
         }
         // SAFETY: the stream is capturing, and the graph is this test's.
         unsafe { result::graph::destroy(result::stream::end_capture(stream.cu_stream()).unwrap()) }
             .unwrap();
+    }
+}
+
+#[test]
+fn zeros_from_a_capture_are_zeros_before_any_launch() {
+    let bench = Bench::new(2 * MIB);
+    drop([bench.filled(1.0), bench.filled(1.0)]);
+    let (_graph, own) = bench.a.capture(|| bench.a.alloc_zeros::<f32>(LEN).unwrap()).unwrap();
+    assert_all(bench.a.stream(), &own, 0.0);
+
+    finish(bench.a.queue());
+    bench.a.stream().begin_capture(CU_STREAM_CAPTURE_MODE_GLOBAL).unwrap();
+    let foreign = bench.a.alloc_zeros::<f32>(LEN).unwrap();
+    assert_eq!(bench.a.alloc_zeros::<f32>(LEN).unwrap_err().kind(), ErrorKind::OutOfMemory);
+    assert_eq!(bench.a.clone_htod(&[1u8]).unwrap_err().kind(), ErrorKind::Invalid);
+    let _graph = bench.a.stream().end_capture(CUgraphInstantiate_flags(0)).unwrap();
+    assert_all(bench.a.stream(), &foreign, 0.0);
+}
+
+#[test]
+fn a_graph_that_cudarc_captures_keeps_its_buffers_until_it_is_dropped() {
+    let bench = Bench::new(8 * MIB);
+    let (stream, mut sum, input) = (bench.a.stream(), bench.filled(1.0), bench.filled(2.0));
+    stream.begin_capture(CU_STREAM_CAPTURE_MODE_GLOBAL).unwrap();
+    let mut scratch = bench.a.alloc_zeros::<f32>(LEN).unwrap();
+    stream.memcpy_dtod(&input, &mut scratch).unwrap();
+    stream.memcpy_dtod(&scratch, &mut sum).unwrap();
+    drop((scratch, input));
+    drop(bench.b.alloc_zeros::<f32>(LEN).unwrap());
+    let graph = stream.end_capture(CUgraphInstantiate_flags(0)).unwrap().unwrap();
+
+    let later = [(); 3].map(|()| bench.filled(7.0));
+    graph.launch().unwrap();
+    later.iter().for_each(|buffer| assert_all(stream, buffer, 7.0));
+    assert_all(stream, &sum, 2.0);
+    drop((graph, later, sum));
+    eventually("the graph's memory came back", || bench.pool.stats().reserved_bytes == 0);
+}
+
+/// Memory from another crate, which does not say who can reach it.
+#[derive(Debug)]
+struct Opaque(Arc<dyn Memory>);
+
+// SAFETY: it passes each call on.
+unsafe impl Memory for Opaque {
+    fn properties(&self) -> Properties {
+        self.0.properties()
+    }
+
+    fn allocate(&self, size: u64) -> Result<Slab> {
+        self.0.allocate(size)
+    }
+
+    unsafe fn release(&self, slab: Slab) -> Result<()> {
+        // SAFETY: the caller's.
+        unsafe { self.0.release(slab) }
+    }
+}
+
+#[test]
+fn a_typed_queue_takes_only_memory_that_its_device_can_reach() {
+    let rig = Rig::new(Vendor::Cuda);
+    let of = |backend: &dyn Backend, kind| backend.memory(kind).unwrap();
+    let (near, far) = (Cuda::new(0).unwrap(), Cuda::new(1).unwrap());
+    let cases: [(Arc<dyn Memory>, _); 7] = [
+        (of(&Sim::new(), Properties::DEVICE), false),
+        (of(&Hip::new(0).unwrap(), Properties::DEVICE), false),
+        (of(&far, Properties::DEVICE), false),
+        (Arc::new(Opaque(of(&Sim::new(), Properties::DEVICE))), false),
+        (of(&near, Properties::DEVICE), true),
+        (of(&far, Properties::HOST), true),
+        (Arc::new(Opaque(of(&near, Properties::DEVICE))), true),
+    ];
+    for (memory, is_reached) in cases {
+        let members = [Member::heap().sizes(..=256), Member::heap().memory(memory.clone())];
+        let pool = members.into_iter().fold(rig.pool(0), |pool, member| pool.member(member));
+        let made = CudaQueue::new(&pool.build().unwrap()).map(drop).map_err(|error| error.kind());
+        assert_eq!(made.err(), (!is_reached).then_some(ErrorKind::Unsupported), "{memory:?}");
     }
 }

@@ -40,6 +40,7 @@ mod notification;
 mod progress;
 mod queue;
 mod semaphore;
+mod withheld;
 
 subjects! {
     checker
@@ -53,4 +54,5 @@ subjects! {
     blocking
     lookup
     semaphore
+    withheld
 }

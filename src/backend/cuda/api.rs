@@ -30,10 +30,11 @@ functions! {
     cuEventCreate cuEventDestroy_v2 cuEventRecord cuEventQuery
     cuMemsetD32Async cuMemcpyAsync cuLaunchHostFunc
     cuThreadExchangeStreamCaptureMode cuStreamIsCapturing cuStreamBeginCapture_v2
-    cuStreamEndCapture cuGraphInstantiateWithFlags cuGraphDestroy cuGraphLaunch cuGraphExecDestroy;
+    cuStreamEndCapture cuGraphInstantiateWithFlags cuGraphDestroy cuGraphLaunch cuGraphExecDestroy
+    cuUserObjectCreate cuGraphRetainUserObject cuPointerGetAttribute cuMemsetD8Async cuStreamSynchronize;
     // cudarc calls these for the contexts, streams and buffers that this backend asks for.
     cuGetErrorString cuDeviceGet cuDevicePrimaryCtxRetain cuDevicePrimaryCtxRelease_v2
-    cuCtxSynchronize cuMemsetD8Async cuMemcpyHtoDAsync_v2 cuStreamSynchronize
+    cuCtxSynchronize cuMemcpyHtoDAsync_v2
 }
 
 /// Calls the driver, and names the function if it fails. It needs an `unsafe` block.
@@ -43,6 +44,17 @@ macro_rules! call {
     };
 }
 pub(super) use call;
+
+/// `cuStreamGetCaptureInfo_v2`, which every driver has and cudarc lacks from CUDA 13 on.
+type CaptureInfo = unsafe extern "C" fn(
+    sys::CUstream,
+    *mut sys::CUstreamCaptureStatus,
+    *mut u64,
+    *mut sys::CUgraph,
+    *mut *const sys::CUgraphNode,
+    *mut usize,
+) -> CUresult;
+pub static CAPTURE_INFO: OnceLock<CaptureInfo> = OnceLock::new();
 
 /// Loads and starts the driver, once. Returns how many devices it has.
 pub fn load() -> Result<i32> {
@@ -58,6 +70,8 @@ pub fn load() -> Result<i32> {
             // SAFETY: the pointer is not used.
             unsafe { library.function::<*const ()>(name)? };
         }
+        // SAFETY: that is its type.
+        let _ = CAPTURE_INFO.set(unsafe { library.function("cuStreamGetCaptureInfo_v2")? });
         let mut count = 0;
         // SAFETY: the functions exist, and `count` has room for the result.
         unsafe { call!(cuInit(0)).and_then(|()| call!(cuDeviceGetCount(&raw mut count))) }

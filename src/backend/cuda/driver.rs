@@ -14,8 +14,8 @@ use cudarc::driver::{CudaContext, CudaStream};
 
 use super::api::{self, call};
 use crate::backend::gpu::driver::{
-    Abilities, Call, Driver, Handle, HostFunction, Kind, Word, address, handle, out, pointer,
-    run_host_function,
+    Abilities, Call, Capture, Driver, Handle, HostFunction, Kind, Word, address, handle, out,
+    pointer, run_host_function,
 };
 use crate::backend::gpu::process::Visit;
 
@@ -70,6 +70,7 @@ impl CudaDriver {
         };
         let abilities = Abilities {
             vendor: "CUDA",
+            ordinal: device,
             page_size: has(CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED)
                 .then(granularity)
                 .and_then(|size| Some(size.ok()? as u64))
@@ -90,6 +91,22 @@ impl CudaDriver {
             let _ = self.anchor.set(new()?);
         }
         new()
+    }
+
+    /// Whether kernels of the current context can use this address as it is.
+    pub fn reaches(&self, address: u64) -> bool {
+        let which = sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_DEVICE_POINTER;
+        let seen =
+            out(0u64, |at| unsafe { call!(cuPointerGetAttribute(at.cast(), which, address)) });
+        seen.is_ok_and(|seen| seen == address)
+    }
+
+    pub unsafe fn zero(&self, stream: Handle, at: u64, size: usize) -> Call {
+        unsafe { call!(cuMemsetD8Async(at, 0, size, stream.0.cast())) }
+    }
+
+    pub unsafe fn synchronize(&self, stream: Handle) -> Call {
+        unsafe { call!(cuStreamSynchronize(stream.0.cast())) }
     }
 
     pub unsafe fn stream_id(&self, stream: Handle) -> Call<u64> {
@@ -261,6 +278,34 @@ impl Driver for CudaDriver {
             CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT => Ok(true),
             code => api::check("cuStreamIsCapturing", code).map(|()| status != none),
         }
+    }
+
+    unsafe fn capture(&self, stream: Handle) -> Call<Option<Capture>> {
+        let Some(info) = api::CAPTURE_INFO.get() else { return Ok(None) };
+        let mut status = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+        let (mut id, mut graph) = (0, null_mut());
+        let code = unsafe {
+            info(
+                stream.0.cast(),
+                &raw mut status,
+                &raw mut id,
+                &raw mut graph,
+                null_mut(),
+                null_mut(),
+            )
+        };
+        api::check("cuStreamGetCaptureInfo", code)?;
+        let is_active = status == sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_ACTIVE;
+        Ok(is_active.then_some(Capture { id, graph: Handle(graph.cast()) }))
+    }
+
+    unsafe fn after_graph(&self, graph: Handle, function: *mut HostFunction) -> Call {
+        let flags = sys::CUuserObject_flags::CU_USER_OBJECT_NO_DESTRUCTOR_SYNC as u32;
+        let object = handle(|object| unsafe {
+            call!(cuUserObjectCreate(object, function.cast(), Some(run_host_function), 1, flags))
+        })?;
+        let flags = sys::CUuserObjectRetain_flags::CU_GRAPH_USER_OBJECT_MOVE as u32;
+        unsafe { call!(cuGraphRetainUserObject(graph.0.cast(), object.0.cast(), 1, flags)) }
     }
 
     unsafe fn begin_capture(&self, stream: Handle) -> Call {

@@ -33,6 +33,7 @@ pub struct Cuda {
     pub(crate) device: Arc<Device>,
     driver: Arc<CudaDriver>,
     paged: bool,
+    watchful: bool,
 }
 
 impl Cuda {
@@ -56,7 +57,7 @@ impl Cuda {
     pub fn from_context(context: Arc<CudaContext>) -> Result<Self> {
         api::load()?;
         let driver = CudaDriver::new(context);
-        Ok(Self { device: Device::new(driver.clone()), driver, paged: true })
+        Ok(Self { device: Device::new(driver.clone()), driver, paged: true, watchful: true })
     }
 
     /// Takes device memory in slabs from `cuMemAlloc`. Unlike pages, slabs are open to peer devices
@@ -64,6 +65,18 @@ impl Cuda {
     #[must_use]
     pub fn with_slabs(self) -> Self {
         Self { paged: false, ..self }
+    }
+
+    /// Promises that every graph capture on a queue's stream begins through that queue, with
+    /// [`Queue::capture`](crate::Queue::capture). Allocations and uses then do not ask the driver
+    /// whether another library is capturing, and steady reuse makes no driver call at all.
+    ///
+    /// # Safety
+    ///
+    /// Or else, whoever captures keeps each buffer that the graph touches for as long as it can run.
+    #[must_use]
+    pub unsafe fn with_announced_captures(self) -> Self {
+        Self { watchful: false, ..self }
     }
 
     /// The context, to load modules and make streams with.
@@ -82,7 +95,44 @@ impl Cuda {
         let handle = Handle(stream.cu_stream().cast());
         let owner: Arc<dyn Any + Send + Sync> = stream;
         // SAFETY: the handle is of this context, and cudarc keeps it for as long as `owner`.
-        unsafe { OwnedStream::borrow(&self.device, handle, Some(owner)) }.map(GpuStream::new)
+        let stream = unsafe { OwnedStream::borrow(&self.device, handle, Some(owner))? };
+        Ok(GpuStream::new(stream, self.watchful))
+    }
+
+    /// Sets `size` bytes to zero ahead of every launch of the graph that `stream` is capturing. If the
+    /// capture began elsewhere, it waits for that.
+    ///
+    /// # Safety
+    ///
+    /// The bytes are the queue's to write. If the capture began elsewhere, no work touches them.
+    pub(crate) unsafe fn zero_outside_capture(
+        &self,
+        stream: &GpuStream,
+        at: u64,
+        size: usize,
+    ) -> Result<()> {
+        if stream.is_in_own_capture() {
+            // SAFETY: the caller's, and this is the queue's order.
+            return stream.in_order(|_, on| unsafe { self.driver.zero(on.handle, at, size) });
+        }
+        let aside = OwnedStream::create(&self.device)?;
+        // SAFETY: the caller's.
+        self.device.call(|_| unsafe {
+            self.driver.zero(aside.handle, at, size)?;
+            self.driver.synchronize(aside.handle)
+        })
+    }
+
+    /// Whether kernels on `stream` can touch `memory` at its addresses.
+    pub(crate) fn reaches(&self, stream: &dyn Stream, memory: &dyn Memory) -> Result<bool> {
+        if let Some(known) = memory.is_reached_by(stream) {
+            return Ok(known);
+        }
+        let slab = memory.allocate(memory.conform(memory.alignment()))?;
+        let reached =
+            self.device.call(|_| Ok(slab.address().is_some_and(|at| self.driver.reaches(at))));
+        // SAFETY: nothing has touched it.
+        unsafe { memory.release(slab) }.and(reached)
     }
 
     /// Borrows a `CUstream` or `cudaStream_t`.

@@ -32,10 +32,22 @@ impl Device {
 
     /// Makes driver calls. Once the device has faulted, it returns that fault in their place.
     pub fn call<T>(&self, calls: impl FnOnce(&dyn Driver) -> Call<T>) -> Result<T> {
+        self.unless_faulted(|| self.entered(calls))
+    }
+
+    /// The same for a call that needs no device entered, and that no capture forbids.
+    pub fn ask<T>(&self, call: impl FnOnce(&dyn Driver) -> Call<T>) -> Result<T> {
+        self.unless_faulted(|| {
+            let _visit = Visit::begin()?;
+            call(&*self.driver)
+        })
+    }
+
+    fn unless_faulted<T>(&self, calls: impl FnOnce() -> Call<T>) -> Result<T> {
         if let Some(fault) = self.fault.get() {
             return Err(fault.clone());
         }
-        self.entered(calls).map_err(|refusal| match refusal.sticky {
+        calls().map_err(|refusal| match refusal.sticky {
             true => self.fault.get_or_init(|| refusal.error).clone(),
             false => refusal.error,
         })

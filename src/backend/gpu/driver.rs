@@ -48,6 +48,7 @@ impl From<Refusal> for Error {
 #[derive(Clone, Copy, Debug)]
 pub struct Abilities {
     pub vendor: &'static str,
+    pub ordinal: i32,
     /// The granularity of virtual memory, if there is any.
     pub page_size: Option<u64>,
     /// Managed memory that the CPU may touch while kernels run.
@@ -76,6 +77,14 @@ pub struct Word {
 
 // SAFETY: the memory belongs to no thread, and the host only touches it atomically.
 unsafe impl Send for Word {}
+
+/// A capture that is under way, and has not been broken.
+#[derive(Clone, Copy, Debug)]
+pub struct Capture {
+    /// No other capture of the process has it.
+    pub id: u64,
+    pub graph: Handle,
+}
 
 pub type HostFunction = Box<dyn FnOnce() + Send>;
 
@@ -122,8 +131,13 @@ pub trait Driver: Any + Debug + Send + Sync {
     /// The driver passes `function` to [`run_host_function`], at most once.
     unsafe fn call_host(&self, stream: Handle, function: *mut HostFunction) -> Call;
 
-    /// Whether work enqueued now would join, or break, a capture.
+    /// Whether work enqueued now would join, or break, a capture. Only the null stream needs the
+    /// device entered.
     unsafe fn is_capturing(&self, stream: Handle) -> Call<bool>;
+    unsafe fn capture(&self, stream: Handle) -> Call<Option<Capture>>;
+    /// The driver passes `function` to [`run_host_function`] once the graph and those made from it
+    /// have been destroyed and have run, or never.
+    unsafe fn after_graph(&self, graph: Handle, function: *mut HostFunction) -> Call;
     /// Begins a capture that restricts only the calling thread.
     unsafe fn begin_capture(&self, stream: Handle) -> Call;
     unsafe fn end_capture(&self, stream: Handle) -> Call<Handle>;

@@ -1,9 +1,14 @@
 //! A driver's event.
+//!
+//! While another library captures a stream, an event recorded there would go into its graph. The
+//! record is then *postponed*: the marker reads as under way, and whoever next looks at it after the
+//! capture records it. That is later than was asked, which is only stricter.
 
 use std::any::Any;
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
+use super::breach::Behind;
 use super::device::Device;
 use super::driver::{Call, Driver, Handle};
 use super::monitor::Place;
@@ -18,26 +23,23 @@ use crate::{Error, ErrorKind, Result};
 #[derive(Debug)]
 pub struct GpuMarker(pub Arc<DriverEvent>);
 
-/// A stream's earliest hold that ended in an error, with the number of the last record ahead of it.
-/// The driver runs on past such a hold, so the later markers have to report the error themselves.
-pub type Breach = Arc<Mutex<Option<(u64, Error)>>>;
-
 #[derive(Debug)]
 pub struct DriverEvent {
     pub device: Arc<Device>,
     /// The id of the stream that made it.
     pub stream: u64,
-    breach: Breach,
     state: Mutex<State>,
 }
 
 #[derive(Debug)]
 struct State {
     event: Handle,
+    /// The driver has a record of `event` that is not known to have completed.
+    pending: bool,
     /// The last record, if it succeeded. The driver reads an event without one as complete.
     record: Option<Record>,
-    /// The event and record from before a move, which an export may still name.
-    moved: Option<(Handle, Record)>,
+    /// The event and stream from before a move, which an export may still name.
+    moved: Option<(Handle, Option<Arc<OwnedStream>>)>,
     /// What destroys the event, if it is the user's.
     owner: Option<ManuallyDrop<Box<dyn Any + Send>>>,
 }
@@ -45,22 +47,27 @@ struct State {
 #[derive(Debug)]
 struct Record {
     order: u64,
-    /// Unknown for the user's event.
-    on: Option<Handle>,
-    complete: bool,
-    /// Keeps that stream, where the driver needs it for as long as the event.
-    _stream: Option<Arc<OwnedStream>>,
+    behind: Behind,
+    /// The stream that has yet to get it.
+    postponed: Option<Arc<OwnedStream>>,
+    /// The stream that has it, where the driver needs that for as long as the event.
+    on: Option<Arc<OwnedStream>>,
 }
 
 fn unrecorded() -> Error {
     Error::fixed(ErrorKind::Failed, "the event has not been recorded")
 }
 
+const WITHHELD: Error = Error::fixed(
+    ErrorKind::Unsupported,
+    "the event cannot be used until its stream's capture, begun outside the pool, has ended",
+);
+
 impl DriverEvent {
-    pub fn new(device: &Arc<Device>, stream: u64, breach: Breach) -> Result<Arc<Self>> {
+    pub fn new(device: &Arc<Device>, stream: u64) -> Result<Arc<Self>> {
         let event = device.call(|driver| driver.create_event())?;
-        let state = Mutex::new(State { event, record: None, moved: None, owner: None });
-        Ok(Arc::new(Self { device: device.clone(), stream, breach, state }))
+        let state = State { event, pending: false, record: None, moved: None, owner: None };
+        Ok(Arc::new(Self { device: device.clone(), stream, state: Mutex::new(state) }))
     }
 
     /// A marker for the user's event. No stream has its id, so none records it.
@@ -77,15 +84,11 @@ impl DriverEvent {
         if event.0.is_null() {
             return Err(Error::invalid("the event is null"));
         }
-        let record = Some(Record { order: 0, on: None, complete: false, _stream: None });
+        let record =
+            Some(Record { order: 0, behind: Behind::default(), postponed: None, on: None });
         let owner = Some(ManuallyDrop::new(owner));
-        let state = Mutex::new(State { event, record, moved: None, owner });
-        let event = Self {
-            device: device.clone(),
-            stream: Place::new_stream(),
-            breach: Breach::default(),
-            state,
-        };
+        let state = Mutex::new(State { event, pending: true, record, moved: None, owner });
+        let event = Self { device: device.clone(), stream: Place::new_stream(), state };
         let marker = GpuMarker(Arc::new(event));
         // What the driver refuses is an error here, and not a failure of some semaphore later.
         marker.query()?;
@@ -94,33 +97,69 @@ impl DriverEvent {
 
     /// The driver's event. It stays valid, and means the same, until this is recorded again.
     pub fn handle(&self) -> Result<Handle> {
-        process::check().map(|()| self.state.lock().event)
+        process::check()?;
+        let state = &mut *self.state.lock();
+        if self.is_withheld(state)? { Err(WITHHELD) } else { Ok(state.event) }
     }
 
-    /// Records the event as the `order`th of its stream.
-    pub fn record(&self, driver: &dyn Driver, on: &Arc<OwnedStream>, order: u64) -> Call {
+    /// Records the event as the `order`th of its stream. Returns whether that was postponed.
+    pub fn record(
+        &self,
+        driver: &dyn Driver,
+        on: &Arc<OwnedStream>,
+        (order, behind): (u64, Behind),
+    ) -> Call<bool> {
         let state = &mut *self.state.lock();
-        let last = state.record.take();
-        let pending = last.as_ref().is_some_and(|last| !last.complete);
+        // The old record keeps its stream until the driver has finished with the old event.
+        let _last =
+            state.record.replace(Record { order, behind, postponed: Some(on.clone()), on: None });
+        self.enqueue(driver, state)
+    }
+
+    /// Makes a record that was postponed, if it can. Returns whether it still is.
+    pub fn catch_up(&self, driver: &dyn Driver) -> Call<bool> {
+        self.enqueue(driver, &mut self.state.lock())
+    }
+
+    fn enqueue(&self, driver: &dyn Driver, state: &mut State) -> Call<bool> {
+        let Some(on) = state.record.as_ref().and_then(|record| record.postponed.clone()) else {
+            return Ok(false);
+        };
+        // Taken out, so that after a failure the marker stands for nothing.
+        let mut record = state.record.take();
         // SAFETY: the events are this marker's, and their records keep their streams. Destroying
         // an event that is pending leaves the waits already enqueued as they are.
-        unsafe {
-            if let Some((moved, _record)) = state.moved.take() {
-                driver.destroy_event(moved)?;
+        let postponed = unsafe {
+            driver.is_capturing(on.handle)? || {
+                if let Some((moved, _stream)) = state.moved.take() {
+                    driver.destroy_event(moved)?;
+                }
+                if state.pending && !self.device.abilities.records_over_pending {
+                    let fresh = driver.create_event()?;
+                    driver.destroy_event(std::mem::replace(&mut state.event, fresh))?;
+                }
+                state.pending = true;
+                driver.record(state.event, on.handle)?;
+                // Another thread may have begun one in between, and got this record.
+                driver.is_capturing(on.handle)?
             }
-            if pending && !self.device.abilities.records_over_pending {
-                let fresh = driver.create_event()?;
-                driver.destroy_event(std::mem::replace(&mut state.event, fresh))?;
-            }
-            driver.record(state.event, on.handle)?;
+        };
+        if let Some(record) = record.as_mut().filter(|_| !postponed) {
+            record.postponed = None;
+            record.on = self.device.abilities.events_need_stream.then_some(on);
         }
-        state.record = Some(self.recorded(on, order));
-        Ok(())
+        state.record = record;
+        Ok(postponed)
     }
 
-    fn recorded(&self, on: &Arc<OwnedStream>, order: u64) -> Record {
-        let _stream = self.device.abilities.events_need_stream.then(|| on.clone());
-        Record { order, on: Some(on.handle), complete: false, _stream }
+    /// Whether a capture keeps the driver from being asked about the event.
+    fn is_withheld(&self, state: &mut State) -> Result<bool> {
+        match state.record.as_ref().ok_or_else(unrecorded)? {
+            Record { postponed: Some(_), .. } => self.device.call(|it| self.enqueue(it, state)),
+            // HIP breaks a capture if asked about any event of its stream, however old.
+            Record { on: Some(stream), .. } if state.pending => stream.is_capturing(),
+            _ => Ok(false),
+        }
     }
 
     /// Makes it stand for nothing, so that an old record cannot pass for one that failed.
@@ -128,27 +167,34 @@ impl DriverEvent {
         self.state.lock().record = None;
     }
 
-    /// The number of its record, if that may still be pending on `stream`.
-    pub fn pending_on(&self, stream: Handle) -> Option<u64> {
+    /// The same, only if its record is postponed.
+    pub fn forget_if_postponed(&self) {
+        self.state.lock().record.take_if(|record| record.postponed.is_some());
+    }
+
+    /// The number of its record, if that may still be pending on `stream` and needs it.
+    pub fn pending_on(&self, stream: &Arc<OwnedStream>) -> Option<u64> {
         let state = self.state.lock();
-        let record = state.record.as_ref()?;
-        (record.on == Some(stream) && !record.complete).then_some(record.order)
+        let record = state.record.as_ref().filter(|_| state.pending)?;
+        Arc::ptr_eq(record.on.as_ref()?, stream).then_some(record.order)
     }
 
     /// Puts a new event in its place, on `stream` and behind the old one, so that it means the same.
     /// A record is moved once at most.
     pub fn move_to(&self, driver: &dyn Driver, stream: &Arc<OwnedStream>) -> Call {
-        let mut state = self.state.lock();
-        let Some(Record { order, complete: false, .. }) = state.record else { return Ok(()) };
+        let State { event, pending: true, record: Some(record), moved, .. } =
+            &mut *self.state.lock()
+        else {
+            return Ok(());
+        };
         let fresh = driver.create_event()?;
         // SAFETY: the stream and both events are alive, and nobody else has seen the new one.
         unsafe {
-            (driver.wait(stream.handle, state.event))
+            (driver.wait(stream.handle, *event))
                 .and_then(|()| driver.record(fresh, stream.handle))
                 .inspect_err(|_| drop(driver.destroy_event(fresh)))?;
         }
-        let old = std::mem::replace(&mut state.event, fresh);
-        state.moved = state.record.replace(self.recorded(stream, order)).map(|last| (old, last));
+        *moved = Some((std::mem::replace(event, fresh), record.on.replace(stream.clone())));
         Ok(())
     }
 
@@ -160,18 +206,21 @@ impl DriverEvent {
             .ok_or(Error::fixed(ErrorKind::Unsupported, "the marker belongs to another driver"))
     }
 
-    /// Makes a stream wait for this.
+    /// Makes a stream wait for this. Returns the holds that the stream is then behind.
     ///
     /// # Safety
     ///
     /// The stream is alive, and of the same driver, and its device is entered.
-    pub unsafe fn hold_up(&self, driver: &dyn Driver, stream: Handle) -> Call {
-        let state = self.state.lock();
-        if state.record.as_ref().ok_or_else(unrecorded)?.complete {
-            return Ok(());
+    pub unsafe fn hold_up(&self, driver: &dyn Driver, stream: Handle) -> Call<Behind> {
+        let state = &mut *self.state.lock();
+        if self.is_withheld(state)? {
+            return Err(WITHHELD.into());
         }
-        // SAFETY: both are alive, and a wait may cross devices.
-        unsafe { driver.wait(stream, state.event) }
+        if state.pending {
+            // SAFETY: both are alive, and a wait may cross devices.
+            unsafe { driver.wait(stream, state.event)? };
+        }
+        Ok(state.record.as_ref().ok_or_else(unrecorded)?.behind.clone())
     }
 }
 
@@ -179,17 +228,15 @@ impl DriverEvent {
 unsafe impl Marker for GpuMarker {
     fn query(&self) -> Result<bool> {
         process::check()?;
-        let State { event, record, .. } = &mut *self.0.state.lock();
-        let record = record.as_mut().ok_or_else(unrecorded)?;
-        if !record.complete {
+        let state = &mut *self.0.state.lock();
+        let withheld = self.0.is_withheld(state)?;
+        if state.pending && !withheld {
             // SAFETY: the event is this marker's, and was recorded outside any capture.
-            record.complete = self.0.device.call(|driver| unsafe { driver.query(*event) })?;
+            state.pending = !self.0.device.call(|driver| unsafe { driver.query(state.event) })?;
         }
-        // Read after the query: it is set before the stream is let go.
-        match &*self.0.breach.lock() {
-            Some((ahead, error)) if *ahead < record.order => Err(error.clone()),
-            _ => Ok(record.complete),
-        }
+        // Read after the query: a breach is noted before the stream is let go.
+        state.record.as_ref().ok_or_else(unrecorded)?.behind.check()?;
+        Ok(!state.pending && !withheld)
     }
 
     fn notify(self: Arc<Self>, done: Completion) {
@@ -203,6 +250,12 @@ unsafe impl Marker for GpuMarker {
             }
             Err(error) => done(Err(error)),
         }
+    }
+
+    fn is_withheld(&self) -> bool {
+        process::check()
+            .and_then(|()| self.0.is_withheld(&mut self.0.state.lock()))
+            .unwrap_or(false)
     }
 }
 

@@ -1,13 +1,14 @@
 //! Device, managed and pinned memory, in slabs or page by page.
 
+use std::any::Any;
 use std::collections::HashMap;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
 use super::device::Device;
-use super::driver::{Call, Driver, Kind, pointer};
-use super::{hold, process};
-use crate::backend::{Memory, Slab};
+use super::driver::{Abilities, Call, Driver, Kind, pointer};
+use super::{GpuStream, hold, process};
+use crate::backend::{Memory, Slab, Stream};
 use crate::sync::shim::Mutex;
 use crate::{Caching, Error, ErrorKind, Properties, Result, Usage};
 
@@ -106,6 +107,15 @@ impl GpuMemory {
 unsafe impl Memory for GpuMemory {
     fn properties(&self) -> Properties {
         properties(self.kind)
+    }
+
+    fn is_reached_by(&self, stream: &dyn Stream) -> Option<bool> {
+        let theirs =
+            (stream as &dyn Any).downcast_ref::<GpuStream>().map(|it| it.device().abilities);
+        let ours = self.device.abilities;
+        let is_near =
+            |theirs: Abilities| self.kind != Kind::Device || theirs.ordinal == ours.ordinal;
+        Some(theirs.is_some_and(|theirs| theirs.vendor == ours.vendor && is_near(theirs)))
     }
 
     fn conform(&self, size: u64) -> u64 {

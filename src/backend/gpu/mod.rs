@@ -1,5 +1,6 @@
 //! What the CUDA and HIP backends have in common.
 
+mod breach;
 pub(crate) mod device;
 pub(crate) mod driver;
 mod hold;

@@ -6,10 +6,10 @@
 //! each stream, and by default spins.
 
 use std::collections::BTreeMap;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::{fmt, mem};
 
+use crate::backend::stream::tell;
 use crate::backend::{Completion, Marker};
 use crate::sync::shim::Ordering::Relaxed;
 use crate::sync::shim::{AtomicU64, Mutex, thread};
@@ -126,8 +126,7 @@ impl Watch {
     fn end(self, outcome: Result<bool>) {
         // The marker goes first, so that whoever is told may record it again.
         drop(self.marker);
-        // A callback that panics must not take the other waiters with it.
-        let _ = catch_unwind(AssertUnwindSafe(|| (self.done)(outcome.map(drop))));
+        tell(self.done, outcome.map(drop));
     }
 }
 

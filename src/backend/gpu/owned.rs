@@ -56,6 +56,13 @@ impl OwnedStream {
         let owner = owner.map_or(Owner::User, Owner::Shared);
         Ok(Arc::new(Self { device: device.clone(), handle, owner }))
     }
+
+    /// Whether its work goes into a graph, by one query. The null stream cannot be captured.
+    pub fn is_capturing(&self) -> Result<bool> {
+        // SAFETY: the stream is alive.
+        Ok(!self.handle.0.is_null()
+            && self.device.ask(|it| unsafe { it.is_capturing(self.handle) })?)
+    }
 }
 
 impl Drop for OwnedStream {

@@ -49,6 +49,7 @@ pub const hipStreamWaitValueGte: c_uint = 0;
 pub const hipStreamCaptureModeThreadLocal: hipStreamCaptureMode = 1;
 pub const hipStreamCaptureModeRelaxed: hipStreamCaptureMode = 2;
 pub const hipStreamCaptureStatusNone: hipStreamCaptureStatus = 0;
+pub const hipStreamCaptureStatusActive: hipStreamCaptureStatus = 1;
 pub const hipMemAllocationTypePinned: c_int = 1;
 pub const hipMemLocationTypeDevice: c_int = 1;
 pub const hipMemAccessFlagsProtReadWrite: c_int = 3;
@@ -124,6 +125,8 @@ tables! {
             -> hipError_t;
         fn hipThreadExchangeStreamCaptureMode(*mut hipStreamCaptureMode) -> hipError_t;
         fn hipStreamIsCapturing(hipStream_t, *mut hipStreamCaptureStatus) -> hipError_t;
+        fn hipStreamGetCaptureInfo(hipStream_t, *mut hipStreamCaptureStatus, *mut c_ulonglong)
+            -> hipError_t;
         fn hipStreamBeginCapture(hipStream_t, hipStreamCaptureMode) -> hipError_t;
         fn hipStreamEndCapture(hipStream_t, *mut hipGraph_t) -> hipError_t;
         fn hipGraphInstantiateWithFlags(*mut hipGraphExec_t, hipGraph_t, c_ulonglong) -> hipError_t;

@@ -9,8 +9,8 @@ use std::ptr::{NonNull, null_mut};
 use super::api::*;
 use super::runtime::{Runtime, call};
 use crate::backend::gpu::driver::{
-    Abilities, Call, Driver, Handle, HostFunction, Kind, Word, address, handle, out, pointer,
-    run_host_function,
+    Abilities, Call, Capture, Driver, Handle, HostFunction, Kind, Word, address, handle, out,
+    pointer, run_host_function,
 };
 use crate::{Error, ErrorKind};
 
@@ -59,6 +59,7 @@ impl Driver for HipDriver {
     fn abilities(&self) -> Abilities {
         Abilities {
             vendor: "HIP",
+            ordinal: self.device,
             page_size: (self.granularity().ok())
                 .filter(|size| size.is_power_of_two())
                 .map(|size| SMALLEST_PAGE.max(size as u64)),
@@ -231,6 +232,20 @@ impl Driver for HipDriver {
             }
         }
         Ok(true)
+    }
+
+    unsafe fn capture(&self, stream: Handle) -> Call<Option<Capture>> {
+        let (mut status, mut id) = (hipStreamCaptureStatusNone, 0);
+        unsafe {
+            call!(self.hip, hipStreamGetCaptureInfo(stream.0, &raw mut status, &raw mut id))?
+        };
+        let graph = Handle(null_mut());
+        Ok((status == hipStreamCaptureStatusActive).then_some(Capture { id, graph }))
+    }
+
+    // HIP's header does not say that an executable graph keeps its graph's user objects.
+    unsafe fn after_graph(&self, _: Handle, _: *mut HostFunction) -> Call {
+        Ok(())
     }
 
     unsafe fn begin_capture(&self, stream: Handle) -> Call {

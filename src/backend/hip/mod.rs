@@ -29,6 +29,7 @@ use crate::{Properties, Result};
 pub struct Hip {
     device: Arc<Device>,
     paged: bool,
+    watchful: bool,
 }
 
 impl Hip {
@@ -41,13 +42,29 @@ impl Hip {
     pub fn new(ordinal: usize) -> Result<Self> {
         let hip = Runtime::get()?;
         let device = library::check_ordinal("HIP", ordinal, hip.devices)?;
-        Ok(Self { device: Device::new(Arc::new(HipDriver { hip, device })), paged: false })
+        Ok(Self {
+            device: Device::new(Arc::new(HipDriver { hip, device })),
+            paged: false,
+            watchful: true,
+        })
     }
 
     /// Grows device memory page by page, if the device can and the runtime is HIP 6 or later.
     #[must_use]
     pub fn with_pages(self) -> Self {
         Self { paged: true, ..self }
+    }
+
+    /// Promises that every graph capture on a queue's stream begins through that queue, with
+    /// [`Queue::capture`](crate::Queue::capture). Allocations and uses then do not ask the driver
+    /// whether another library is capturing, and steady reuse makes no driver call at all.
+    ///
+    /// # Safety
+    ///
+    /// Or else, whoever captures keeps each buffer that the graph touches for as long as it can run.
+    #[must_use]
+    pub unsafe fn with_announced_captures(self) -> Self {
+        Self { watchful: false, ..self }
     }
 
     /// Borrows a `hipStream_t`.
@@ -62,7 +79,8 @@ impl Hip {
     /// before the pools that it used: HIP looks at a stream when asked about one of its events.
     pub unsafe fn borrow_stream(&self, stream: *mut c_void) -> Result<Arc<GpuStream>> {
         // SAFETY: the caller's word.
-        unsafe { OwnedStream::borrow(&self.device, Handle(stream), None) }.map(GpuStream::new)
+        let stream = unsafe { OwnedStream::borrow(&self.device, Handle(stream), None)? };
+        Ok(GpuStream::new(stream, self.watchful))
     }
 
     /// Borrows a `hipEvent_t`, for [`import_marker`](crate::Semaphore::import_marker).
@@ -94,6 +112,6 @@ unsafe impl Backend for Hip {
     }
 
     fn stream(&self) -> Result<Arc<dyn Stream>> {
-        Ok(GpuStream::new(OwnedStream::create(&self.device)?))
+        Ok(GpuStream::new(OwnedStream::create(&self.device)?, self.watchful))
     }
 }

@@ -4,8 +4,9 @@ use std::any::Any;
 use std::collections::VecDeque;
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
+use crate::backend::stream::{NOT_ITS_STREAM, tell};
 use crate::backend::{Completion, Marker, Stream};
 use crate::sync::shim::{Condvar, Mutex, thread};
 use crate::{Error, ErrorKind, Result};
@@ -22,7 +23,7 @@ impl Latch {
         let (_, waiting) =
             std::mem::replace(&mut *self.state.lock(), (Some(result.clone()), Vec::new()));
         self.set.notify_all();
-        waiting.into_iter().for_each(|done| done(result.clone()));
+        waiting.into_iter().for_each(|done| tell(done, result.clone()));
     }
 
     fn get(&self) -> Option<Result<()>> {
@@ -35,9 +36,8 @@ impl Latch {
     }
 }
 
-/// Its latest recording.
-#[derive(Default)]
-struct HostMarker(Mutex<Arc<Latch>>);
+/// Its latest recording, and the worker that made it.
+struct HostMarker(Mutex<Arc<Latch>>, Weak<(Mutex<Jobs>, Condvar)>);
 
 // SAFETY: a latch is set by the worker after the jobs before it, and its lock carries their writes.
 unsafe impl Marker for HostMarker {
@@ -148,11 +148,14 @@ fn ours(marker: &dyn Marker) -> Result<&HostMarker> {
 // SAFETY: one lock orders the jobs, and one thread runs them.
 unsafe impl Stream for Worker {
     fn marker(&self) -> Result<Arc<dyn Marker>> {
-        Ok(Arc::new(HostMarker::default()))
+        Ok(Arc::new(HostMarker(Mutex::default(), Arc::downgrade(&self.0))))
     }
 
     fn record(&self, marker: &dyn Marker) -> Result<()> {
         let (marker, latch) = (ours(marker)?, Arc::<Latch>::default());
+        if marker.1.as_ptr() != Arc::as_ptr(&self.0) {
+            return Err(NOT_ITS_STREAM);
+        }
         self.push(Job::Set(latch.clone()))?;
         *marker.0.lock() = latch;
         Ok(())

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::{Call, Sim};
-use crate::backend::{Memory, Slab};
+use crate::backend::{Memory, Slab, Stream};
 use crate::{Error, ErrorKind, Properties, Result};
 
 const NO_ROOM: Error = Error::fixed(ErrorKind::OutOfMemory, "the simulated device has no room");
@@ -83,6 +83,10 @@ impl SimMemory {
 unsafe impl Memory for SimMemory {
     fn properties(&self) -> Properties {
         self.properties
+    }
+
+    fn is_reached_by(&self, stream: &dyn Stream) -> Option<bool> {
+        Some(self.sim.number(stream).is_some())
     }
 
     fn allocate(&self, size: u64) -> Result<Slab> {

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::{Call, Pace, Sim};
+use crate::backend::stream::{NOT_ITS_STREAM, tell};
 use crate::backend::{Completion, Marker, Stream};
 use crate::sync::shim::Mutex;
 use crate::{Error, ErrorKind, Result};
@@ -111,7 +112,7 @@ impl Sim {
         change(&mut state.work);
         let due = state.work.due();
         drop(state);
-        due.into_iter().for_each(|(done, result)| done(result));
+        due.into_iter().for_each(|(done, result)| tell(done, result));
     }
 
     pub(super) fn create_stream(&self) -> Result<Arc<dyn Stream>> {
@@ -133,6 +134,8 @@ struct SimStream {
 struct SimMarker {
     sim: Sim,
     number: usize,
+    /// The stream that made it.
+    lane: usize,
     /// As on CUDA, one that was never recorded reads as complete.
     place: Mutex<Arc<Place>>,
 }
@@ -152,11 +155,19 @@ unsafe impl Stream for SimStream {
         let number = state.work.markers;
         state.call(Call::CreateMarker { marker: number })?;
         state.work.markers += 1;
-        Ok(Arc::new(SimMarker { sim: self.sim.clone(), number, place: Mutex::default() }))
+        Ok(Arc::new(SimMarker {
+            sim: self.sim.clone(),
+            number,
+            lane: self.number,
+            place: Mutex::default(),
+        }))
     }
 
     fn record(&self, marker: &dyn Marker) -> Result<()> {
         let (marker, mut state) = (self.ours(marker)?, self.sim.0.lock());
+        if marker.lane != self.number {
+            return Err(NOT_ITS_STREAM);
+        }
         state.call(Call::Record { stream: self.number, marker: marker.number })?;
         let Work { lanes, holds, .. } = &mut state.work;
         let lane = &mut lanes[self.number];

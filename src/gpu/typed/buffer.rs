@@ -108,20 +108,20 @@ impl<T> CudaBuffer<T> {
     pub(super) fn declare(&self, user: User, access: Access) -> Result<()> {
         process::check()?;
         let (capture, at_home) = match &user {
-            User::Queue(stay) => (stay.capture.lock().clone(), Arc::ptr_eq(stay, &self.home)),
+            User::Queue(stay) => (stay.queue.own_capture(), Arc::ptr_eq(stay, &self.home)),
             User::Lent(_) => (None, false),
         };
         let mut uses = self.uses().lock();
         let news = uses.join(capture.as_ref(), access)?;
         uses.order(&user, access)?;
         drop(uses);
-        if !at_home {
-            user.queue().record_use(&self.buffer);
+        match at_home {
+            true => user.queue().keep_if_captured(|| self.buffer.clone()),
+            false => user.queue().record_use(&self.buffer),
         }
         if let (true, Some(capture)) = (news, capture) {
-            let (mut kept, uses) = (capture.lock(), self.uses().clone());
-            kept.keep(&self.buffer);
-            kept.preludes.push(Box::new(move || uses.lock().order(&user, access)));
+            let uses = self.uses().clone();
+            capture.lock().preludes.push(Box::new(move || uses.lock().order(&user, access)));
         }
         Ok(())
     }

@@ -11,7 +11,6 @@ use std::sync::{Arc, OnceLock};
 use cudarc::driver::CudaStream;
 
 use super::lent::Lenders;
-use crate::gpu::graph::Kept;
 use crate::sync::shim::Ordering::{Acquire, Release};
 use crate::sync::shim::{AtomicBool, Mutex, global, thread};
 use crate::{Deadline, Notification, Os, Queue};
@@ -24,8 +23,6 @@ pub struct Home {
     pub queue: Queue,
     pub stream: Arc<CudaStream>,
     pub lenders: Lenders,
-    /// Set while the queue is capturing.
-    pub capture: Mutex<Option<Arc<Mutex<Kept>>>>,
 }
 
 /// A reference to a [`Home`] that any thread may drop, in a host function too.

@@ -52,7 +52,7 @@ impl Lenders {
         let bridge = match self.bridge.get() {
             Some(bridge) => bridge,
             None => {
-                let bridge = GpuStream::new(OwnedStream::create(&home.device)?);
+                let bridge = GpuStream::new(OwnedStream::create(&home.device)?, false);
                 self.bridge.get_or_init(|| bridge)
             }
         };
@@ -90,6 +90,6 @@ unsafe impl Stream for LentStream {
     fn wait(&self, marker: &dyn Marker) -> Result<()> {
         let event = DriverEvent::of(marker, &self.cuda.device)?;
         // SAFETY: the stream is lent at present, and is of this context.
-        self.cuda.device.call(|driver| unsafe { event.hold_up(driver, self.handle) })
+        self.cuda.device.call(|driver| unsafe { event.hold_up(driver, self.handle).map(drop) })
     }
 }

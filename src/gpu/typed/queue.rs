@@ -11,8 +11,8 @@ use super::home::{Home, Stay};
 use super::uses::{Access, User};
 use crate::backend::cuda::Cuda;
 use crate::backend::gpu::process;
-use crate::gpu::{Graph, graph};
-use crate::{Error, ErrorKind, Pool, Queue, Request, Result};
+use crate::gpu::Graph;
+use crate::{Buffer, Error, ErrorKind, Pool, Queue, Request, Result};
 
 /// A [`Queue`] on one of cudarc's streams, which allocates typed buffers.
 ///
@@ -44,7 +44,7 @@ impl CudaQueue {
     ///
     /// # Errors
     ///
-    /// [`Unsupported`](ErrorKind::Unsupported) for a pool of another backend, or the driver's.
+    /// As for [`on`](Self::on), or the driver's.
     pub fn new(pool: &Pool) -> Result<Self> {
         Self::on(pool, backend_of(pool)?.new_stream()?)
     }
@@ -53,13 +53,22 @@ impl CudaQueue {
     ///
     /// # Errors
     ///
-    /// [`Unsupported`](ErrorKind::Unsupported) for a pool of another backend.
+    /// [`Unsupported`](ErrorKind::Unsupported) for a pool of another backend, or one that has
+    /// [memory](crate::Member::memory) which the stream cannot reach.
     /// [`Invalid`](ErrorKind::Invalid) for the per-thread default stream, or for a stream of another
     /// context than the pool's.
     pub fn on(pool: &Pool, stream: Arc<CudaStream>) -> Result<Self> {
         process::check()?;
-        let queue = pool.queue_on(backend_of(pool)?.share_stream(stream.clone())?)?;
-        let home = Home { stream, queue, lenders: Default::default(), capture: Default::default() };
+        let cuda = backend_of(pool)?;
+        let queue = pool.queue_on(cuda.share_stream(stream.clone())?)?;
+        for memory in pool.core.memories() {
+            if !cuda.reaches(queue.stream(), &**memory)? {
+                let text =
+                    format!("the pool has memory that this CUDA device cannot reach: {memory:?}");
+                return Err(Error::new(ErrorKind::Unsupported, text));
+            }
+        }
+        let home = Home { stream, queue, lenders: Default::default() };
         Ok(Self(ManuallyDrop::new(Stay::open(home))))
     }
 
@@ -89,39 +98,53 @@ impl CudaQueue {
     #[inline]
     pub unsafe fn alloc<T: DeviceRepr>(&self, len: usize) -> Result<CudaBuffer<T>> {
         process::check()?;
-        // A size that overflows is refused as too large.
-        let size = (len as u64).saturating_mul(size_of::<T>() as u64);
-        let request = Request::new(size).alignment(align_of::<T>() as u64);
-        if self.queue().stream().is_capturing() {
-            return self.alloc_captured(request, len);
-        }
-        Ok(CudaBuffer::new(self.queue().alloc(request)?, len, self.stay().clone()))
+        self.typed(self.queue().alloc(request::<T>(len))?, len)
     }
 
-    #[cold]
-    fn alloc_captured<T>(&self, request: Request, len: usize) -> Result<CudaBuffer<T>> {
-        let untyped = Error::invalid("typed buffers need a capture that `CudaQueue` began");
-        let kept = self.0.capture.lock().clone().ok_or(untyped)?;
-        let buffer = graph::alloc(&kept, self.queue(), request)?;
+    #[inline]
+    fn typed<T>(&self, buffer: Buffer, len: usize) -> Result<CudaBuffer<T>> {
         let buffer = CudaBuffer::new(buffer, len, self.stay().clone());
-        // Whatever this buffer is used for, the graph may write its memory for another.
-        buffer.declare(User::Queue(self.stay().clone()), Access::Write)?;
+        if self.queue().own_capture().is_some() {
+            // Whatever this buffer is used for, the graph may write its memory for another.
+            buffer.declare(User::Queue(self.stay().clone()), Access::Write)?;
+        }
         Ok(buffer)
     }
 
-    /// Allocates `len` elements, and enqueues setting them to zero.
+    /// Allocates `len` elements, and enqueues setting them to zero. During a capture they are zero
+    /// before any launch too, and each launch sets them again.
     ///
     /// # Errors
     ///
-    /// As for [`Queue::alloc`], or the driver's.
+    /// As for [`Queue::alloc`], or the driver's. During a capture that another library began, it
+    /// does not wait for memory, and gives [`OutOfMemory`](ErrorKind::OutOfMemory) if none is idle.
     pub fn alloc_zeros<T: DeviceRepr + ValidAsZeroBits>(
         &self,
         len: usize,
     ) -> Result<CudaBuffer<T>> {
-        // SAFETY: every element is written, in stream order, before anybody else has it.
-        let mut buffer = unsafe { self.alloc(len)? };
+        let mut buffer = match self.queue().is_in_capture()? {
+            true => self.zeros_before_any_launch(len)?,
+            // SAFETY: every element is written, in stream order, before anybody else has it.
+            false => unsafe { self.alloc(len)? },
+        };
         self.fill(len, || self.stream().memset_zeros(&mut buffer))?;
         Ok(buffer)
+    }
+
+    /// A captured fill may never run, and the buffer can be read all the same.
+    #[cold]
+    fn zeros_before_any_launch<T>(&self, len: usize) -> Result<CudaBuffer<T>> {
+        let (queue, request) = (self.queue(), request::<T>(len));
+        let buffer = match queue.own_capture() {
+            Some(_) => queue.alloc(request)?,
+            None => queue.alloc_idle(request)?,
+        };
+        if !buffer.is_empty() {
+            let (cuda, size) = (backend_of(queue.pool())?, buffer.len() as usize);
+            // SAFETY: nobody else has the buffer, which is idle unless the capture is the queue's.
+            unsafe { cuda.zero_outside_capture(queue.gpu_stream()?, buffer.address(), size)? };
+        }
+        self.typed(buffer, len)
     }
 
     /// Allocates room for `values`, and enqueues copying them there.
@@ -131,7 +154,7 @@ impl CudaQueue {
     /// As for [`Queue::alloc`], or the driver's. [`Invalid`](ErrorKind::Invalid) during a capture,
     /// since the graph would read `values` at each launch.
     pub fn clone_htod<T: DeviceRepr>(&self, values: &[T]) -> Result<CudaBuffer<T>> {
-        if self.queue().stream().is_capturing() {
+        if self.queue().is_in_capture()? {
             return Err(Error::invalid("a copy from a slice cannot be captured"));
         }
         // SAFETY: every element is written, in stream order, before anybody else has it.
@@ -156,19 +179,14 @@ impl CudaQueue {
     ///
     /// As for [`Queue::capture`].
     pub fn capture<R>(&self, work: impl FnOnce() -> R) -> Result<(Graph, R)> {
-        struct Open<'q>(&'q Home);
-        impl Drop for Open<'_> {
-            fn drop(&mut self) {
-                *self.0.capture.lock() = None;
-            }
-        }
-
-        self.queue().capture(|capture| {
-            *self.0.capture.lock() = Some(capture.kept.clone());
-            let _open = Open(&self.0);
-            work()
-        })
+        self.queue().capture(|_| work())
     }
+}
+
+/// A size that overflows is refused as too large.
+fn request<T>(len: usize) -> Request {
+    let size = (len as u64).saturating_mul(size_of::<T>() as u64);
+    Request::new(size).alignment(align_of::<T>() as u64)
 }
 
 impl Drop for CudaQueue {

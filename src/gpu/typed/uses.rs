@@ -7,7 +7,7 @@ use std::sync::{Arc, Weak};
 
 use super::home::Stay;
 use super::lent::Lent;
-use crate::gpu::graph::Kept;
+use crate::queue::capture::Kept;
 use crate::sync::shim::Mutex;
 use crate::{Error, Queue, Result};
 

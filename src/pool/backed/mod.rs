@@ -110,4 +110,10 @@ impl Core {
     pub fn next_lane(&self) -> u32 {
         self.queues.fetch_add(1, Relaxed) as u32
     }
+
+    /// What each member obtains its slabs or pages from.
+    #[cfg(feature = "cuda")]
+    pub fn memories(&self) -> impl Iterator<Item = &Arc<dyn crate::backend::Memory>> {
+        self.groups.iter().map(|group| &group.parts[0].memory)
+    }
 }

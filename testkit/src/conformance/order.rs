@@ -11,6 +11,7 @@ super::checks![
     an_event_completes_only_after_the_work_ahead_of_it,
     a_wait_holds_up_later_work_and_not_the_host,
     an_event_outlives_its_queue,
+    a_stream_records_only_its_own_markers,
     a_queue_reuses_its_own_pending_memory_with_no_event,
     pending_memory_is_kept_from_an_unordered_queue,
     order_is_transitive_and_costs_the_pool_nothing,
@@ -48,6 +49,12 @@ fn an_event_completes_only_after_the_work_ahead_of_it(rig: &Rig) -> Result<(), S
     drop(stall);
     after.synchronize(patience())?;
     assert!(after.is_complete()?);
+    Ok(())
+}
+
+fn a_stream_records_only_its_own_markers(rig: &Rig) -> Result<(), Stop> {
+    let (a, b) = (rig.pool.queue()?, rig.pool.queue()?);
+    assert_fails(b.stream().record(&*a.stream().marker()?), ErrorKind::Invalid);
     Ok(())
 }
 

@@ -5,6 +5,7 @@
 
 mod notes;
 mod rows;
+mod writer;
 
 use std::fmt;
 use std::io::Write;
@@ -47,8 +48,8 @@ impl Recording {
     ///
     /// # Errors
     ///
-    /// [`Failed`](crate::ErrorKind::Failed) with the first error of the writer. The trace stops
-    /// there, and the pool carries on.
+    /// [`Failed`](crate::ErrorKind::Failed) with the first error or panic of the writer. The trace
+    /// stops there, and the pool carries on.
     pub fn finish(mut self) -> Result<()> {
         self.end()
     }

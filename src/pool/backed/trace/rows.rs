@@ -5,6 +5,7 @@ use std::fmt::{self, Display};
 use std::io::{self, BufWriter, Write};
 
 use super::super::{Part, Requester};
+use super::writer::Guarded;
 use crate::range::Claim;
 use crate::timeline::{Frontier, Kind, Point, Progress, Table, Timeline};
 use crate::{Error, ErrorKind, Result};
@@ -44,7 +45,7 @@ struct Event {
 }
 
 pub struct Recorder {
-    out: io::Result<BufWriter<Box<dyn Write + Send>>>,
+    out: io::Result<BufWriter<Guarded>>,
     rows: u64,
     streams: HashSet<Stream>,
     /// By the address of the part, and the index in it.
@@ -63,7 +64,7 @@ fn open(timeline: Timeline) -> Point {
 
 impl Recorder {
     pub(super) fn new(out: Box<dyn Write + Send>) -> Self {
-        let mut out = BufWriter::new(out);
+        let mut out = BufWriter::new(Guarded::new(out));
         let out = writeln!(out, "op,id,size,stream").map(|()| out);
         let (streams, live, events) = Default::default();
         Self { out, rows: 0, streams, live, events }

@@ -1,0 +1,167 @@
+//! Graph capture on a stream.
+//!
+//! While a stream is being captured, what is enqueued on it goes into the graph. In a capture that
+//! began here, the pool's own records, waits and holds go to a *stand-in*: a second stream, which
+//! starts where the first had got to, and which the first waits for when the capture ends. Captured
+//! work does not run, so the order is the same as if there had been no capture.
+//!
+//! Nobody can learn where the stream had got to in a *foreign* capture, which began elsewhere. There
+//! records are postponed, and waits and holds are refused.
+
+use std::sync::{Arc, Weak};
+
+use super::{GpuStream, State};
+use crate::backend::gpu::device::Device;
+use crate::backend::gpu::driver::{Call, Capture, Driver, Handle, HostFunction};
+use crate::backend::gpu::hold;
+use crate::backend::gpu::marker::DriverEvent;
+use crate::backend::gpu::owned::OwnedStream;
+use crate::sync::shim::Ordering::Relaxed;
+use crate::{Error, ErrorKind, Result};
+
+const TAKEN_OVER: Error = Error::fixed(
+    ErrorKind::Failed,
+    "a capture that began through the queue was ended elsewhere, so the queue has lost its order",
+);
+
+impl GpuStream {
+    /// Whether a capture that began here is under way. It makes no driver call.
+    #[inline]
+    pub(crate) fn is_in_own_capture(&self) -> bool {
+        self.capturing.load(Relaxed)
+    }
+
+    /// Whether any capture is under way, as far as the user lets the driver be asked.
+    #[inline]
+    pub(crate) fn is_in_capture(&self) -> Result<bool> {
+        Ok(self.is_in_own_capture() || self.watchful && self.own.is_capturing()?)
+    }
+
+    /// The capture that is under way. One that is broken makes no graph, and does not count.
+    pub(crate) fn capture(&self) -> Result<Option<Capture>> {
+        // SAFETY: the stream is alive.
+        self.device().call(|driver| unsafe { driver.capture(self.own.handle) })
+    }
+
+    /// Calls `then` once the graph that is being captured, and all that were made from it, have been
+    /// destroyed and have run. That is never, if the driver cannot tell.
+    pub(crate) fn after_graph(&self, capture: Capture, then: impl FnOnce() + Send + 'static) {
+        let then = Box::into_raw(Box::<HostFunction>::new(Box::new(then)));
+        // SAFETY: the graph lasts as long as its capture, and the driver takes the box over.
+        let _ = self.device().call(|driver| unsafe { driver.after_graph(capture.graph, then) });
+    }
+
+    /// The stand-in, during a capture that began here.
+    pub(super) fn stand_in<'a>(
+        &self,
+        state: &'a State,
+        driver: &dyn Driver,
+    ) -> Call<Option<&'a Arc<OwnedStream>>> {
+        let Some(id) = state.capture else { return Ok(None) };
+        // SAFETY: the stream is alive.
+        let is_ours = unsafe {
+            match driver.capture(self.own.handle)? {
+                Some(capture) => capture.id == id,
+                None => driver.is_capturing(self.own.handle)?,
+            }
+        };
+        if is_ours { Ok(state.stand_in.as_ref()) } else { Err(TAKEN_OVER.into()) }
+    }
+
+    pub(super) fn outside_capture(&self, driver: &dyn Driver, cause: &'static str) -> Call {
+        // SAFETY: the stream is alive.
+        match unsafe { driver.is_capturing(self.own.handle)? } {
+            true => Err(Error::fixed(ErrorKind::Invalid, cause).into()),
+            false => Ok(()),
+        }
+    }
+
+    /// Orders `later` after the work that `earlier` has now.
+    fn join(&self, driver: &dyn Driver, later: &OwnedStream, earlier: &Arc<OwnedStream>) -> Call {
+        let marker = DriverEvent::new(self.device(), self.id)?;
+        marker.record(driver, earlier, Default::default())?;
+        // SAFETY: both are streams of this device.
+        unsafe { marker.hold_up(driver, later.handle).map(drop) }
+    }
+
+    pub(crate) fn begin_capture(&self) -> Result<()> {
+        if self.handle().is_null() {
+            return Err(Error::invalid("the default stream cannot be captured: create a stream"));
+        }
+        // Declared first, so that the last reference to one is not dropped under the lock.
+        let markers: Vec<_>;
+        let mut state = self.lock()?;
+        let stand_in = match &state.stand_in {
+            Some(stand_in) => stand_in.clone(),
+            None => state.stand_in.insert(OwnedStream::create(self.device())?).clone(),
+        };
+        markers = state.markers.iter().filter_map(Weak::upgrade).collect();
+        let id = self.device().call(|driver| {
+            self.outside_capture(driver, "the stream is already being captured")?;
+            state.catch_up(driver)?;
+            // Where an event needs its stream, it could not be used during the capture.
+            let mut pending: Vec<_> = (markers.iter())
+                .filter_map(|marker| Some((marker.pending_on(&self.own)?, marker)))
+                .collect();
+            pending.sort_by_key(|&(order, _)| order);
+            pending.iter().try_for_each(|(_, marker)| marker.move_to(driver, &stand_in))?;
+            self.join(driver, &stand_in, &self.own)?;
+            // SAFETY: the stream is alive, and is neither the default one nor capturing.
+            unsafe {
+                driver.begin_capture(self.own.handle)?;
+                let capture = driver.capture(self.own.handle).inspect_err(|_| {
+                    let _ = driver.end_capture(self.own.handle).map(|it| driver.destroy_graph(it));
+                })?;
+                Ok(capture.map_or(0, |capture| capture.id))
+            }
+        })?;
+        state.capture = Some(id);
+        self.capturing.store(true, Relaxed);
+        Ok(())
+    }
+
+    /// Ends the capture that this thread began, and returns the executable graph. The outer error
+    /// means that the stream has lost its order, and that somebody else may have the graph.
+    pub(crate) fn end_capture(&self) -> Result<Result<Executable>> {
+        let mut state = self.lock()?;
+        let ended = self.device().call(|driver| {
+            let stand_in = self.stand_in(&state, driver)?.ok_or(TAKEN_OVER)?;
+            // SAFETY: the stream is alive, and the graph is ours until it is destroyed.
+            let executable = self.device().call(|driver| unsafe {
+                let graph = driver.end_capture(self.own.handle)?;
+                let executable = driver.instantiate(graph);
+                let _ = driver.destroy_graph(graph);
+                executable
+            });
+            let executable = executable.map(|handle| Executable(self.device().clone(), handle));
+            self.join(driver, &self.own, stand_in).map(|()| executable)
+        });
+        state.capture = None;
+        self.capturing.store(false, Relaxed);
+        ended
+    }
+
+    pub(crate) fn launch(&self, graph: &Executable) -> Result<()> {
+        let _state = self.lock()?;
+        self.device().call(|driver| {
+            self.outside_capture(driver, "a graph cannot be launched during a capture")?;
+            // SAFETY: both are alive.
+            unsafe { driver.launch(graph.1, self.own.handle) }
+        })
+    }
+}
+
+/// A graph that is ready to launch.
+#[derive(Debug)]
+pub struct Executable(Arc<Device>, Handle);
+
+impl Drop for Executable {
+    fn drop(&mut self) {
+        let (device, graph) = (self.0.clone(), self.1);
+        let _ = hold::when_none(move || {
+            // SAFETY: this owned it, and the driver lets its launches finish.
+            device.tidy(|driver| unsafe { driver.destroy_executable(graph) });
+            Ok(())
+        });
+    }
+}
