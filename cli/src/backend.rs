@@ -3,6 +3,7 @@
 use fencepool::Device;
 use fencepool::backend::sim::{Pace, Sim};
 
+use crate::trace::limits;
 use crate::verify::{HostStamper, Stamper};
 use crate::{Error, Result};
 
@@ -33,6 +34,7 @@ pub fn open(name: &str) -> Result<Target> {
         "sim" => {
             let sim = Sim::new();
             sim.set_pace(Pace::WhenAwaited);
+            sim.set_capacity(limits::HELD);
             Ok(Target { device: Device::new(sim.clone()), stamper: None, sim: Some(sim) })
         }
         #[cfg(feature = "cuda")]

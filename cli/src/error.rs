@@ -16,6 +16,8 @@ pub enum Position {
     Entry(u64),
     /// An offset in an unpacked binary file.
     Byte(u64),
+    /// Before a recording's first entry: the row allocates a buffer that was live by then.
+    Start,
 }
 
 impl fmt::Display for Position {
@@ -24,6 +26,7 @@ impl fmt::Display for Position {
             Self::Line(n) => write!(f, "line {n}"),
             Self::Entry(n) => write!(f, "entry {n}"),
             Self::Byte(n) => write!(f, "byte {n}"),
+            Self::Start => f.write_str("the start of the recording"),
         }
     }
 }

@@ -5,6 +5,7 @@
 pub mod backend;
 pub mod command;
 mod error;
+pub mod explain;
 pub mod fit;
 pub mod replay;
 pub mod report;

@@ -54,42 +54,44 @@ impl Source {
     }
 }
 
-/// A file that is known to be writable before the replay, and untouched until the first write.
+/// A file that is known to be writable before the replay, and is neither made nor changed until
+/// the first write. So a command that is interrupted leaves no empty one.
 pub(super) struct Output {
     path: PathBuf,
-    handle: Handle,
-    existed: bool,
-    written: bool,
+    /// From the start for a pipe or a device, which is opened once.
+    file: Option<File>,
 }
 
 impl Output {
-    pub fn claim(path: &Path, source: &Source, other: Option<&Self>) -> Result<Self> {
-        let existed = path.symlink_metadata().is_ok();
-        let file = File::options().write(true).create(true).truncate(false).open(path);
-        let handle = file.and_then(Handle::from_file).map_err(|error| named(path, &error))?;
-        if source.handle().as_ref() == Some(&handle) {
-            return Err(
-                Error::input("it is the trace, and would be overwritten").about(path.display())
-            );
+    /// One for each path that is given.
+    pub fn claim<const N: usize>(
+        paths: [Option<&Path>; N],
+        source: &Source,
+    ) -> Result<[Option<Self>; N]> {
+        let (mut outputs, mut probes) = ([const { None }; N], Vec::<Probe>::new());
+        for (output, path) in outputs.iter_mut().zip(paths) {
+            let Some(path) = path else { continue };
+            let probe = Probe::open(path).map_err(|error| named(path, &error))?;
+            let refuse = |why| Err(Error::input(why).about(path.display()));
+            if source.handle().as_ref() == Some(&probe.handle) {
+                return refuse("it is the trace, and would be overwritten");
+            }
+            if probes.iter().any(|other| other.handle == probe.handle) {
+                return refuse("--log and --report need a file each");
+            }
+            let file = (!path.is_file()).then(|| probe.handle.as_file().try_clone()).transpose()?;
+            *output = Some(Self { path: path.to_owned(), file });
+            probes.push(probe);
         }
-        if other.is_some_and(|other| other.handle == handle) {
-            return Err(Error::input("--log and --report need a file each").about(path.display()));
-        }
-        Ok(Self { path: path.to_owned(), handle, existed, written: false })
-    }
-
-    fn replace_or_append(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let file = self.handle.as_file_mut();
-        if !std::mem::replace(&mut self.written, true) && file.metadata()?.is_file() {
-            file.set_len(0)?;
-        }
-        file.write(bytes)
+        Ok(outputs)
     }
 }
 
 impl Write for Output {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.replace_or_append(bytes).map_err(|error| named(&self.path, &error))
+        let file = self.file.take().map_or_else(|| File::create(&self.path), Ok);
+        file.and_then(|file| self.file.insert(file).write(bytes))
+            .map_err(|error| named(&self.path, &error))
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -97,12 +99,25 @@ impl Write for Output {
     }
 }
 
-impl Drop for Output {
+/// A file that is open for writing. It is removed again if opening made it.
+struct Probe {
+    handle: Handle,
+    made: Option<PathBuf>,
+}
+
+impl Probe {
+    fn open(path: &Path) -> io::Result<Self> {
+        let existed = path.exists();
+        let file = File::options().write(true).create(true).truncate(false).open(path)?;
+        let made = (!existed).then(|| path.canonicalize()).transpose()?;
+        Ok(Self { handle: Handle::from_file(file)?, made })
+    }
+}
+
+impl Drop for Probe {
     fn drop(&mut self) {
-        if !self.existed && !self.written {
-            // An empty file left behind is harmless.
-            let _ = fs::remove_file(&self.path);
-        }
+        // If this fails, the file is about to be written anyway.
+        let _ = self.made.as_ref().map(fs::remove_file);
     }
 }
 

@@ -4,10 +4,11 @@ use std::fmt::Write;
 
 use serde_json::{Value, json};
 
+use crate::Result;
 use crate::fit::Fit;
 use crate::replay::Figures;
 use crate::size::Bytes;
-use crate::trace::Trace;
+use crate::trace::{Format, Trace};
 
 /// A label and its value.
 type Line = (&'static str, String);
@@ -31,7 +32,7 @@ impl Run<'_> {
             ("peak live", Bytes(figures.peak_live).to_string()),
             ("peak committed", Bytes(figures.peak_committed).to_string()),
         ]);
-        lines.extend(reserved(self.trace));
+        lines.extend(recorded(self.trace));
         if figures.peak_live > 0 {
             lines.push(("overhead", format!("{:.4} times live", figures.overhead())));
         }
@@ -53,15 +54,24 @@ pub(super) fn table(lines: &[Line]) -> String {
     lines.iter().map(|(label, value)| format!("{label:width$}  {value}\n")).collect()
 }
 
-pub(super) fn fit_table(fit: &Fit, trace: &Trace<'_>) -> String {
+/// `with_request` is the budget that would have served the file's failed request too.
+pub(super) fn fit_table(fit: &Fit, with_request: Option<Result<u64>>, trace: &Trace<'_>) -> String {
     let mut lines = about_trace(trace, &fit.unlimited);
     lines.push(("peak live", Bytes(fit.unlimited.peak_live).to_string()));
-    lines.extend(reserved(trace));
+    lines.extend(recorded(trace));
     let how = if fit.exhaustive { "" } else { ", found by bisection" };
     lines.push((
         "smallest budget",
         format!("{}MiB ({} bytes{how})", fit.smallest >> 20, fit.smallest),
     ));
+    let budget = |bytes: u64| format!("{}MiB ({bytes} bytes)", bytes >> 20);
+    if fit.safe > fit.smallest {
+        lines
+            .push(("safe budget", format!("{}: some smaller ones find no room", budget(fit.safe))));
+    }
+    lines.extend(with_request.map(|found| {
+        ("with that request", found.map_or_else(|error| format!("no budget: {error}"), budget))
+    }));
     let mut text = table(&lines) + "\n";
     let mut row = |budget: &str, cells: Vec<String>| {
         text +=
@@ -86,7 +96,7 @@ pub(super) fn fit_table(fit: &Fit, trace: &Trace<'_>) -> String {
     text
 }
 
-pub(super) fn fit_json(fit: &Fit, trace: &Trace<'_>) -> String {
+pub(super) fn fit_json(fit: &Fit, with_request: Option<Result<u64>>, trace: &Trace<'_>) -> String {
     let budgets = fit.budgets.iter().map(|(budget, figures)| {
         let head = json!({ "budget_bytes": budget, "served": figures.is_some() });
         merged(figures.iter().map(figures_json).chain([head]))
@@ -94,6 +104,9 @@ pub(super) fn fit_json(fit: &Fit, trace: &Trace<'_>) -> String {
     let result = json!({
         "smallest_budget_bytes": fit.smallest,
         "exhaustive": fit.exhaustive,
+        "safe_budget_bytes": fit.safe,
+        "budgets_tried": fit.tried,
+        "budget_with_failed_request_bytes": with_request.and_then(Result::ok),
         "peak_live_bytes": fit.unlimited.peak_live,
         "budgets": budgets.collect::<Value>(),
         "no_budget": figures_json(&fit.unlimited),
@@ -118,8 +131,10 @@ fn about_trace(trace: &Trace<'_>, figures: &Figures) -> Vec<Line> {
     if let Some(device) = &notes.device {
         let _ = write!(format, ", {device}");
     }
-    if !notes.other_devices.is_empty() {
-        let _ = write!(format, " (--trace-device picks {})", notes.other_devices.join(" or "));
+    let devices = notes.account.iter().flat_map(|account| &account.devices).map(|it| &*it.device);
+    let others = Vec::from_iter(devices.filter(|&name| Some(name) != notes.device.as_deref()));
+    if !others.is_empty() {
+        let _ = write!(format, " (--trace-device picks {})", others.join(" or "));
     }
     let plural = if streams == 1 { "" } else { "s" };
     let mut lines = vec![
@@ -141,18 +156,29 @@ fn about_trace(trace: &Trace<'_>, figures: &Figures) -> Vec<Line> {
     lines
 }
 
-/// What the file's own allocator held, with what makes that unlike our figure.
-fn reserved(trace: &Trace<'_>) -> Vec<Line> {
+/// How the run went under the file's own allocator.
+fn recorded(trace: &Trace<'_>) -> Vec<Line> {
     let notes = trace.notes();
-    let label = if notes.device.is_some() { "PyTorch reserved" } else { "its offsets reach" };
+    let label =
+        if trace.format() == Format::Intervals { "its offsets reach" } else { "PyTorch reserved" };
     let mut lines = Vec::from_iter(notes.reserved.map(|bytes| (label, Bytes(bytes).to_string())));
-    if let Some(before) = notes.live_before.filter(|&bytes| bytes > 0) {
-        let whose = if lines.is_empty() {
-            "not in our figures"
+    let Some(account) = &notes.account else { return lines };
+    if account.live_before > 0 {
+        lines.push((
+            "live at the start",
+            format!("{}, counted in the peak", Bytes(account.live_before)),
+        ));
+    }
+    if let Some(failure) = &account.failure {
+        let last = if account.failures > 1 {
+            format!(", the last of {}", account.failures)
         } else {
-            "in PyTorch's figure and not in ours"
+            String::new()
         };
-        lines.push(("live at the start", format!("{}, {whose}", Bytes(before))));
+        lines.push((
+            "failed request",
+            format!("{}{last}; fencepool explain says why", Bytes(failure.requested)),
+        ));
     }
     lines
 }
@@ -169,6 +195,7 @@ fn figures_json(figures: &Figures) -> Value {
 
 fn trace_json(trace: &Trace<'_>) -> Value {
     let notes = trace.notes();
+    let account = notes.account.as_ref();
     json!({
         "format": trace.format().to_string(),
         "streams": trace.names().streams(),
@@ -176,7 +203,11 @@ fn trace_json(trace: &Trace<'_>) -> Value {
         "unmatched_frees": notes.unmatched_frees,
         "missing_frees": notes.missing_frees,
         "recorded_reserved_bytes": notes.reserved,
-        "live_at_start_bytes": notes.live_before,
+        // Scripts add this to the peak, so it is what the peak leaves out.
+        "live_at_start_bytes": account.map(|_| 0),
+        "live_before_bytes": account.map(|account| account.live_before),
+        "has_history": account.is_none_or(|account| !account.one_moment),
+        "failed_request_bytes": account.and_then(|it| it.failure.as_ref()).map(|it| it.requested),
     })
 }
 

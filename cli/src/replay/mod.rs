@@ -14,14 +14,21 @@ pub use figures::{Figures, Gauges, Step};
 use log::Log;
 
 use crate::backend::Target;
-use crate::trace::{Names, Op, Row, Trace, slot};
+use crate::size::Bytes;
+use crate::trace::{Names, Op, Row, Trace, limits, slot};
 use crate::verify::{GRANULE, Verifier};
-use crate::{Error, Result};
+use crate::{Cause, Error, Result};
+
+/// What a replay keeps of a buffer. See [`Op::Hold`] for why the two sizes may differ.
+struct Slot<B> {
+    memory: Option<B>,
+    live: u64,
+    held: u64,
+}
 
 /// A pool, a queue for each stream, and the buffers that are live.
 pub struct Replay<A: Allocator = Pooled> {
-    /// Each with its size.
-    buffers: Vec<Option<(A::Buffer, u64)>>,
+    buffers: Vec<Option<Slot<A::Buffer>>>,
     events: Vec<Option<Event>>,
     allocator: A,
     queues: Vec<Queue>,
@@ -32,6 +39,12 @@ pub struct Replay<A: Allocator = Pooled> {
     rows: u64,
     live: u64,
     peak_live: u64,
+    /// Bytes taken from the pool.
+    held: u64,
+    peak_held: u64,
+    /// The trace's waits so far; and those with the pool's, when the host last waited for all.
+    waits: u64,
+    settled_waits: u64,
 }
 
 impl Replay {
@@ -77,6 +90,10 @@ impl<A: Allocator> Replay<A> {
             rows: 0,
             live: 0,
             peak_live: 0,
+            held: 0,
+            peak_held: 0,
+            waits: 0,
+            settled_waits: 0,
         })
     }
 
@@ -114,7 +131,7 @@ impl<A: Allocator> Replay<A> {
     /// Replays one row. Rows come in the order that a [`Trace`] gave them.
     pub(crate) fn step(&mut self, row: &Row, names: &Names) -> Result<Step> {
         let mut step = Step { number: self.rows + 1, op: row.op, address: 0, size: 0 };
-        let applied = self.apply(row, &mut step, names);
+        let applied = self.apply(row, &mut step, names).and_then(|()| self.check_order(row.op));
         match (&self.sim, &mut self.log) {
             (Some(sim), Some(log)) => log.row(&step, &sim.take_log(), names)?,
             // Unread, the calls would pile up.
@@ -130,17 +147,24 @@ impl<A: Allocator> Replay<A> {
         while row.op.stream().is_some_and(|stream| stream as usize >= self.queues.len()) {
             self.queues.push(self.pool.queue()?);
         }
-        let queue = |stream: u32| &self.queues[stream as usize];
-        if let Op::Alloc { buffer, size, stream } = row.op {
-            let rounded = size.next_multiple_of(GRANULE);
-            let refused =
-                |error| Error::from(error).context(format_args!("cannot allocate {size} bytes"));
-            let (held, address) = self.allocator.alloc(queue(stream), rounded).map_err(refused)?;
-            *slot(&mut self.buffers, buffer) = Some((held, rounded));
-            (step.address, step.size) = (address, rounded);
-            self.live += rounded;
-            self.peak_live = self.peak_live.max(self.live);
+        match row.op {
+            Op::Alloc { buffer, size, stream } | Op::Hold { buffer, size, stream } => {
+                let refused =
+                    |error: Error| error.context(format_args!("cannot allocate {size} bytes"));
+                let (memory, address, held) = self.alloc(stream, size).map_err(refused)?;
+                (step.address, step.size) = (address, held);
+                let live = if matches!(row.op, Op::Hold { .. }) { 0 } else { held };
+                self.keep(buffer, Slot { memory: Some(memory), live, held });
+            }
+            Op::Private { buffer, size, .. } => {
+                self.keep(
+                    buffer,
+                    Slot { memory: None, live: size.next_multiple_of(GRANULE), held: 0 },
+                );
+            }
+            _ => {}
         }
+        let queue = |stream: u32| &self.queues[stream as usize];
         if let Some(verifier) = &mut self.verifier {
             verifier.touch(
                 row,
@@ -152,14 +176,17 @@ impl<A: Allocator> Replay<A> {
         }
         match row.op {
             Op::Use { buffer, stream } => {
-                if let Some((held, _)) = &self.buffers[buffer as usize] {
-                    self.allocator.record_use(queue(stream), held);
+                if let Some(Slot { memory: Some(memory), .. }) = &self.buffers[buffer as usize] {
+                    self.allocator.record_use(queue(stream), memory);
                 }
             }
             Op::Free { buffer, stream } => {
-                if let Some((held, size)) = self.buffers[buffer as usize].take() {
-                    self.allocator.free(queue(stream), held);
-                    self.live -= size;
+                if let Some(Slot { memory, live, held }) = self.buffers[buffer as usize].take() {
+                    memory
+                        .into_iter()
+                        .for_each(|memory| self.allocator.free(queue(stream), memory));
+                    self.live -= live;
+                    self.held -= held;
                 }
             }
             Op::Record { event, stream } => {
@@ -172,9 +199,52 @@ impl<A: Allocator> Replay<A> {
             }
             Op::Sync { stream: Some(stream) } => queue(stream).synchronize(Deadline::NEVER)?,
             Op::Sync { stream: None } => self.sync_all()?,
-            Op::Alloc { .. } | Op::Skip => {}
+            Op::Alloc { .. } | Op::Hold { .. } | Op::Private { .. } | Op::Skip => {}
         }
         Ok(())
+    }
+
+    /// Returns the buffer, its address and its rounded size.
+    #[inline]
+    fn alloc(&mut self, stream: u32, size: u64) -> Result<(A::Buffer, u64, u64)> {
+        if size > limits::HELD - self.held {
+            let limit = Bytes(limits::HELD);
+            let message = format!("the replay would hold more than its limit of {limit}");
+            return Err(Error::new(Cause::NoRoom, message));
+        }
+        let size = size.next_multiple_of(GRANULE);
+        let (memory, address) = self.allocator.alloc(&self.queues[stream as usize], size)?;
+        Ok((memory, address, size))
+    }
+
+    #[inline]
+    fn keep(&mut self, buffer: u32, kept: Slot<A::Buffer>) {
+        self.live += kept.live;
+        self.held += kept.held;
+        self.peak_live = self.peak_live.max(self.live);
+        self.peak_held = self.peak_held.max(self.held);
+        *slot(&mut self.buffers, buffer) = Some(kept);
+    }
+
+    /// Holds a replay to [`limits::ORDER`].
+    #[inline]
+    fn check_order(&mut self, op: Op) -> Result<()> {
+        if self.queues.len() <= limits::MANY_STREAMS || self.sim.is_none() {
+            return Ok(());
+        }
+        self.waits += u64::from(matches!(op, Op::Wait { .. }));
+        let (streams, waits) = (self.queues.len() as u64, self.waits + self.gauges().waits);
+        if op == (Op::Sync { stream: None }) {
+            self.settled_waits = waits;
+        }
+        match waits - self.settled_waits {
+            waits if streams * waits > limits::ORDER => Err(Error::input(format!(
+                "{streams} streams times {waits} pending waits is past the limit of {} on sim: \
+                 use fewer streams, or sync them all more often",
+                limits::ORDER
+            ))),
+            _ => Ok(()),
+        }
     }
 
     fn sync_all(&self) -> Result<()> {
@@ -187,6 +257,7 @@ impl<A: Allocator> Replay<A> {
         Figures {
             operations: self.rows,
             peak_live: self.peak_live,
+            peak_held: self.peak_held,
             peak_committed: stats.peak_committed_bytes,
             commits: stats.commits,
             decommits: stats.decommits,
@@ -205,7 +276,7 @@ impl<A: Allocator> Replay<A> {
 
     /// Bytes freed, and not known to have completed. It costs more than [`gauges`](Self::gauges).
     pub fn pending(&self) -> u64 {
-        self.gauges().committed.saturating_sub(self.live + self.pool.peek_idle_bytes())
+        self.gauges().committed.saturating_sub(self.held + self.pool.peek_idle_bytes())
     }
 }
 

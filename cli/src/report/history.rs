@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 
 use crate::replay::{Gauges, Replay, Step};
 use crate::trace::{Names, Op, slot};
+use crate::verify::GRANULE;
 
 /// Points in the chart over time. Past this, neighbours merge.
 const POINTS: usize = 1 << 14;
@@ -11,6 +12,11 @@ const POINTS: usize = 1 << 14;
 const BOXES: usize = 500_000;
 /// Characters kept of an id.
 const NAME: usize = 80;
+
+/// What the page calls a buffer.
+pub fn id(names: &Names, buffer: u32) -> Box<str> {
+    names.buffer(buffer).chars().take(NAME).collect::<String>().into()
+}
 
 /// A buffer's life, from the row of its allocation to that of its free.
 #[derive(Clone, Debug)]
@@ -25,6 +31,9 @@ pub(super) struct Life {
     /// Whether its stream, or the host, had to wait for it.
     pub waited: bool,
     pub stalled: bool,
+    /// A private pool is on the map and not live. Its buffers are live, and not on the map.
+    live: bool,
+    placed: bool,
 }
 
 /// The largest byte counts, and the sums of the waits, over a run of rows.
@@ -67,8 +76,8 @@ pub struct History {
 }
 
 impl History {
-    /// Takes in the row that `replay` has just run.
-    pub fn observe(&mut self, replay: &Replay, step: &Step, names: &Names) {
+    /// Takes in the row that `replay` has just run. `id` is called if it allocates a buffer.
+    pub fn observe(&mut self, replay: &Replay, step: &Step, id: impl FnOnce(u32) -> Box<str>) {
         let now = replay.gauges();
         // Once for each point, at its first row.
         let sampled = self.rows.trailing_zeros() >= self.stride;
@@ -83,16 +92,21 @@ impl History {
         self.last = now;
         self.plot(point);
         match step.op {
-            Op::Alloc { buffer, stream, .. } if step.size > 0 => {
-                *slot(&mut self.live, buffer) = Some(Life {
-                    name: names.buffer(buffer).chars().take(NAME).collect::<String>().into(),
+            Op::Alloc { buffer, size, stream }
+            | Op::Hold { buffer, size, stream }
+            | Op::Private { buffer, size, stream } => {
+                let name = id(buffer);
+                *slot(&mut self.live, buffer) = (size > 0).then(|| Life {
+                    name,
                     born: step.number,
                     freed: None,
                     address: step.address,
-                    size: step.size,
+                    size: size.next_multiple_of(GRANULE),
                     stream,
                     waited: point.waits > 0,
                     stalled: point.stalls > 0,
+                    live: !matches!(step.op, Op::Hold { .. }),
+                    placed: step.size > 0,
                 });
                 if now.live > self.peak {
                     (self.peak, self.peak_row) = (now.live, step.number);
@@ -130,10 +144,10 @@ impl History {
     }
 
     fn retire(&mut self, life: Life) {
-        if life.born <= self.peak_row {
+        if life.live && life.born <= self.peak_row {
             self.at_peak.push(life.clone());
         }
-        self.boxes.push(life);
+        self.boxes.extend(life.placed.then_some(life));
         if self.boxes.len() == 2 * BOXES {
             self.thin();
         }

@@ -4,11 +4,13 @@ mod history;
 
 use std::io::{self, Write};
 
-pub use history::History;
 use history::Life;
+pub use history::{History, id};
 use serde_json::{Value, json};
 
-use crate::trace::Names;
+use crate::explain::Answer;
+use crate::size::Bytes;
+use crate::trace::{Account, Trace};
 
 /// Rows in the table of what was live at the peak.
 const PEAK_ROWS: usize = 1000;
@@ -28,6 +30,8 @@ pub struct Heading<'a> {
     pub budget: Option<u64>,
     /// Why the replay stopped early, if it did.
     pub failure: Option<String>,
+    /// What the file says of its own run.
+    pub answer: Option<&'a Answer>,
 }
 
 /// Writes the page.
@@ -39,15 +43,18 @@ pub fn write(
     mut out: impl Write,
     mut history: History,
     heading: &Heading<'_>,
-    names: &Names,
+    trace: &Trace<'_>,
 ) -> io::Result<()> {
     history.finish();
+    let names = trace.names();
     let (peak, rest) = history.at_peak.split_at(history.at_peak.len().min(PEAK_ROWS));
     let data = json!({
         "title": heading.title,
         "figures": heading.figures,
         "budget": heading.budget,
         "failure": heading.failure,
+        "answer": heading.answer.map(answer),
+        "recorded": trace.notes().account.as_ref().map(|account| recorded(account, &history)),
         "rows": history.rows,
         "streams": (0..names.streams()).map(|stream| names.stream(stream)).collect::<Vec<_>>(),
         "rowsPerPoint": 1u64 << history.stride,
@@ -69,6 +76,40 @@ pub fn write(
     write_map(&mut out, &history)?;
     write!(out, "<script>\n{}</script>\n{tail}", include_str!("page.js"))?;
     out.flush()
+}
+
+fn answer(answer: &Answer) -> Value {
+    let sections = answer
+        .sections
+        .iter()
+        .map(|it| json!({ "sentences": it.sentences, "table": it.table, "leads": it.leads }));
+    json!({ "verdict": answer.verdict, "sections": sections.collect::<Value>() })
+}
+
+/// The run under the file's own allocator: the most that it held in each point's rows, and the
+/// request that it could not serve.
+fn recorded(account: &Account, history: &History) -> Value {
+    let mut changes = account.reserved.iter().peekable();
+    let mut held = changes.peek().map_or(0, |&&(_, bytes)| bytes);
+    let reserved = (1..=history.points.len()).map(|point| {
+        let (first, last) = (((point - 1) << history.stride) + 1, point << history.stride);
+        let mut most = 0;
+        // A change after one row holds for the next, and the last point shows any after it.
+        let in_point = |&&(rows, _): &&(usize, u64)| rows < last || point == history.points.len();
+        while let Some(&(rows, bytes)) = changes.next_if(in_point) {
+            most = most.max(bytes).max(if rows >= first { held } else { 0 });
+            held = bytes;
+        }
+        most.max(held)
+    });
+    let failure = account.failure.as_ref().map(|failure| {
+        json!({ "row": failure.rows, "live": failure.live, "requested": failure.requested, "label": format!("{} failed", Bytes(failure.requested)) })
+    });
+    json!({
+        "start": account.rows_before,
+        "reserved": account.reserved.iter().any(|&(_, bytes)| bytes > 0).then(|| reserved.collect::<Value>()),
+        "failure": failure,
+    })
 }
 
 /// The map is most of a large page, so it is one flat list of small numbers.

@@ -10,7 +10,9 @@ const STREAM_COLOURS = [
   [66, 121, 189], [233, 143, 42], [74, 160, 108], [160, 108, 196], [70, 180, 196],
   [214, 112, 160], [176, 166, 48], [150, 112, 88], [126, 138, 152], [110, 96, 214],
 ];
-const [LIVE, PENDING, COMMITTED, WAITS, STALLS] = [0, 1, 2, 3, 4];
+const [LIVE, PENDING, COMMITTED, WAITS, STALLS, RECORDED] = [0, 1, 2, 3, 4, 5];
+const { start: begins = 0, reserved = null, failure: refused = null } = data.recorded ?? {};
+data.points.forEach((point, at) => point.push(reserved?.[at] ?? 0));
 const [WAITED, STALLED] = [1, 2];
 
 // Row r fills the time from r - 1 to r.
@@ -101,28 +103,37 @@ class Plot {
     this.pen.fillText(text, x, y);
   }
 
-  markPeak() {
-    const time = data.peak.row - 0.5;
-    if (time < view.from || time > view.to) return;
-    this.line(this.x(time), MARGIN.top - 4, this.x(time), MARGIN.top + this.height, "ink", [2, 3]);
-    this.text("peak", this.x(time), MARGIN.top - 9, "center", "ink");
+  // Returns false if the time is out of view. `drop` moves the label into the picture.
+  mark(time, label, colour, drop = 0) {
+    if (time < view.from || time > view.to) return false;
+    const x = this.x(time);
+    this.line(x, MARGIN.top - 4, x, MARGIN.top + this.height, colour, [2, 3]);
+    const side = drop === 0 ? 0 : x > MARGIN.left + this.width / 2 ? -1 : 1;
+    this.text(label, x + 8 * side, MARGIN.top - 9 + drop, ["right", "center", "left"][side + 1], colour);
+    return true;
   }
+
+  markPeak() { this.mark(data.peak.row - 0.5, "peak", "ink"); }
 }
 
 // The largest byte counts, and the sums of the waits, between two times.
 function between(from, to) {
-  const merged = [0, 0, 0, 0, 0];
+  const merged = [0, 0, 0, 0, 0, 0];
   const first = Math.floor(from / data.rowsPerPoint);
   for (const point of data.points.slice(first, Math.max(Math.ceil(to / data.rowsPerPoint), first + 1))) {
-    point.forEach((value, at) => (merged[at] = at < WAITS ? Math.max(merged[at], value) : merged[at] + value));
+    point.forEach((value, at) => (merged[at] = at === WAITS || at === STALLS ? merged[at] + value : Math.max(merged[at], value)));
   }
   return merged;
 }
 
-// A budget far above the run would flatten it, so it stays off the chart.
-const mostCommitted = Math.max(between(0, data.rows)[COMMITTED], 1024);
-const budgetShown = data.budget !== null && data.budget <= 4 * mostCommitted;
-const bytesPlot = () => new Plot(byId("bytes"), 0, 1.08 * Math.max(mostCommitted, budgetShown ? data.budget : 0));
+// A budget or a failed request far above the run would flatten it, so it stays off the chart.
+const most = between(0, data.rows);
+const mostHeld = Math.max(most[COMMITTED], most[RECORDED], 1024);
+const fits = (value) => value <= 4 * mostHeld;
+const budgetShown = data.budget !== null && fits(data.budget);
+const wanted = refused && refused.live + refused.requested;
+const chartTop = Math.max(mostHeld, budgetShown ? data.budget : 0, refused && fits(wanted) ? wanted : 0);
+const bytesPlot = () => new Plot(byId("bytes"), 0, (data.recorded ? 1.16 : 1.08) * chartTop);
 const mapPlot = () => new Plot(byId("map"), view.low, view.high);
 
 function drawBytes() {
@@ -146,7 +157,26 @@ function drawBytes() {
     columns.forEach((point, at) => point[kind] && plot.pen.fillRect(MARGIN.left + at, MARGIN.top - 4 + lift, 1, 4));
   }
   if (budgetShown) plot.line(MARGIN.left, plot.y(data.budget), MARGIN.left + plot.width, plot.y(data.budget), "alarm", [6, 4]);
+  drawRecorded(plot, columns);
   plot.markPeak();
+}
+
+// The run under the file's own allocator: what it held, and the request that it could not serve.
+function drawRecorded(plot, columns) {
+  const { pen } = plot;
+  if (reserved) {
+    Object.assign(pen, { strokeStyle: theme("recorded"), lineWidth: 2 });
+    pen.setLineDash([]);
+    pen.beginPath();
+    columns.forEach((point, at) => [0, 1].forEach((edge) => pen.lineTo(MARGIN.left + at + edge, Math.round(plot.y(point[RECORDED])))));
+    pen.stroke();
+    pen.lineWidth = 1;
+  }
+  if (begins > 0 && begins < data.rows) plot.mark(begins, "recording begins", "faint", 22);
+  if (refused && plot.mark(refused.row, refused.label, "alarm", begins > 0 ? 36 : 22)) {
+    const [bottom, top] = [plot.y(refused.live), plot.y(Math.min(wanted, plot.high))];
+    pen.fillRect(plot.x(refused.row) - 3, top, 6, Math.max(bottom - top, 2));
+  }
 }
 
 // Boxes go straight into pixels: half a million calls to fillRect take seconds.
@@ -218,6 +248,7 @@ function describeBytes(plot, x) {
   const point = between(row - 1, row);
   return [
     first === last ? `row ${count(row)}` : `rows ${count(first)} to ${count(last)}, at most`,
+    reserved && `PyTorch reserved ${bytes(point[RECORDED])}`,
     `committed ${bytes(point[COMMITTED])}`,
     `pending ${bytes(point[PENDING])}`,
     `live ${bytes(point[LIVE])}`,
@@ -284,7 +315,7 @@ function listen(plotOf, describe, zoomsUp) {
 }
 
 function writeHeading() {
-  document.title = `${data.title}: fencepool replay`;
+  document.title = `${data.title}: fencepool`;
   byId("title").textContent = data.title;
   byId("failure").hidden = data.failure === null;
   byId("failure").textContent = data.failure && `The replay stopped at ${data.failure}`;
@@ -295,17 +326,35 @@ function writeHeading() {
   }
 }
 
+// The facts and the advice stand above the chart, and what they rest on below it.
+function writeAnswer() {
+  if (begins > 0) byId("time-note").append(` The first ${count(begins)} allocate what was live before the recording.`);
+  if (!data.answer) return;
+  Object.assign(byId("verdict"), { hidden: false, textContent: data.answer.verdict });
+  for (const { sentences, table, leads } of data.answer.sections) {
+    const section = add(byId(leads ? "facts" : "grounds"), "section");
+    add(section, "p", sentences.join(" "));
+    if (table.length === 0) continue;
+    const grid = add(Object.assign(add(section, "div"), { className: "scroll" }), "table");
+    table.forEach((cells, at) => {
+      const line = add(grid, "tr");
+      cells.forEach((cell) => add(line, at === 0 ? "th" : "td", cell));
+    });
+  }
+}
+
 function writeLegends() {
   const key = (legend, ...rest) => addKey(add(byId(legend), "span"), ...rest);
   key("bytes-legend", "■", "var(--live)", "live");
   key("bytes-legend", "■", "var(--pending)", "pending: freed, not known complete");
   key("bytes-legend", "■", "var(--committed)", "committed");
+  if (reserved) key("bytes-legend", "━", "var(--recorded)", "PyTorch reserved");
+  if (refused) key("bytes-legend", "▮", "var(--alarm)", "the request that failed");
   if (data.budget !== null) key("bytes-legend", "╌", "var(--alarm)", budgetShown ? "budget" : "budget (above the chart)");
   data.streams.slice(0, 20).forEach((name, at) => key("map-legend", "■", `rgb(${streamColour(at)})`, `stream ${name}`));
   if (data.streams.length > 20) add(byId("map-legend"), "span", `and ${count(data.streams.length - 20)} more`);
-  const total = between(0, data.rows);
   for (const [kind, symbol, colour, label] of [[WAITS, "▶", "ink", "a stream waited"], [STALLS, "◀", "alarm", "the host stalled"]]) {
-    if (total[kind] === 0) continue;
+    if (most[kind] === 0) continue;
     key("bytes-legend", "╹", `var(--${colour})`, label);
     key("map-legend", `${symbol}\ufe0e`, `var(--${colour})`, label);
   }
@@ -331,6 +380,7 @@ function writePeak() {
 }
 
 writeHeading();
+writeAnswer();
 writeLegends();
 writePeak();
 listen(bytesPlot, describeBytes, false);

@@ -4,8 +4,8 @@ use std::io::{self, BufRead, BufReader, Cursor, Read};
 
 use flate2::bufread::MultiGzDecoder;
 
-use super::limits;
 use super::row::Format;
+use super::{advice, limits};
 use crate::size::Bytes;
 use crate::{Error, Result};
 
@@ -60,7 +60,17 @@ pub(super) fn open<'a>(input: impl Read + 'a) -> Result<(Input<'a>, Format)> {
         (marks.next(), marks.next()),
         (Some(b'{'), Some(b'"' | b'}') | None) | (Some(b'['), Some(b'{' | b'[' | b']') | None)
     );
-    Ok((input, if json { Format::Profiler } else { Format::Native }))
+    if json {
+        return Ok((input, Format::Profiler));
+    }
+    let start = text.trim_ascii_start().to_ascii_lowercase();
+    let page = ["<!doctype", "<html", "<?xml", "<svg", "<!--"]
+        .iter()
+        .any(|tag| start.starts_with(tag.as_bytes()));
+    match advice::recognise(text) {
+        Some(what) if page => Err(advice::unusable(what)),
+        _ => Ok((input, if page { Format::Viewer } else { Format::Native })),
+    }
 }
 
 /// The first bytes, and a reader that still starts with them.

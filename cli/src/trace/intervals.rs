@@ -1,7 +1,7 @@
 //! minimalloc's CSV: one row for each buffer, which lives in `[lower, upper)`.
 
 use super::number;
-use super::recording::{self, Event, Recording};
+use super::recording::{self, Event, Recording, Role};
 use super::row::Notes;
 use super::table::{Columns, Table};
 use crate::error::quoted;
@@ -72,6 +72,7 @@ impl Intervals {
         let event = Event {
             key: self.ids.len() as u64,
             size,
+            role: Role::Buffer,
             frees: false,
             stream: 0,
             position: table.position(),

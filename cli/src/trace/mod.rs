@@ -1,27 +1,37 @@
 //! Reading traces: any known format in, one stream of checked [`Row`]s out.
 
+mod account;
+pub(crate) mod advice;
 mod decode;
+mod growth;
 mod intervals;
 pub mod limits;
 mod names;
 mod native;
 mod number;
-mod pickle;
 mod profiler;
 mod recording;
+mod rmm;
 mod row;
+mod run;
+mod segments;
+mod sites;
 mod snapshot;
 mod table;
 
 use std::fmt;
 use std::io::Read;
 
+pub use account::{Account, Failure, Summary};
 use decode::Input;
+pub use growth::{Gain, Growth};
 pub use names::Names;
 use native::Native;
 use recording::Recording;
 pub(crate) use row::slot;
 pub use row::{Format, Notes, Op, Row};
+pub use segments::Holding;
+pub use sites::{Frame, Origin, Share};
 use table::Table;
 
 use crate::Result;
@@ -41,7 +51,7 @@ enum Source<'a> {
 
 impl<'a> Trace<'a> {
     /// Recognises the format, through gzip and UTF-16. `device` picks one device of a PyTorch
-    /// recording, such as `cuda:1`; the default is the GPU with the most events.
+    /// recording, such as `cuda:1` or `1`; the default is the one that failed, or else the fullest.
     ///
     /// # Errors
     ///
@@ -51,22 +61,39 @@ impl<'a> Trace<'a> {
         Self::read(input, format, device)
     }
 
+    /// Gives `bytes` straight to one reader, so that a fuzzer need not guess its way there. The
+    /// CSV formats are still told apart by their header.
+    ///
+    /// # Errors
+    ///
+    /// As [`open`](Self::open).
+    pub fn open_as(format: Format, bytes: &'a [u8]) -> Result<Self> {
+        Self::read(Box::new(bytes), format, None)
+    }
+
     fn read(input: Input<'a>, mut format: Format, device: Option<&str>) -> Result<Self> {
         let mut notes = Notes::default();
         let source = match format {
+            Format::Viewer => {
+                return Self::read(snapshot::viewer::pickle(input)?, Format::Snapshot, device);
+            }
             Format::Snapshot => Source::Recording(snapshot::read(input, device, &mut notes)?),
             Format::Profiler => Source::Recording(profiler::read(input, device, &mut notes)?),
-            Format::Native | Format::Intervals => {
-                let (table, layout) = Table::open(input, [native::COLUMNS, intervals::COLUMNS])?;
-                format = [Format::Native, Format::Intervals][layout];
+            Format::Native | Format::Intervals | Format::Rmm => {
+                let layouts = [native::COLUMNS, intervals::COLUMNS, rmm::COLUMNS];
+                let (table, layout) = Table::open(input, layouts)?;
+                format = [Format::Native, Format::Intervals, Format::Rmm][layout];
                 match format {
                     Format::Native => Source::Native(Native::new(table)),
+                    Format::Rmm => Source::Recording(rmm::read(table, &mut notes)?),
                     _ => Source::Recording(intervals::read(table, &mut notes)?),
                 }
             }
         };
         if device.is_some() && notes.device.is_none() {
-            return Err(crate::Error::input(format!("a {format} has no devices to choose from")));
+            return Err(crate::Error::input(format!(
+                "this {format} has no devices to choose from"
+            )));
         }
         Ok(Self { source, format, names: Names::default(), notes })
     }
@@ -129,14 +156,4 @@ impl fmt::Debug for Trace<'_> {
 /// As [`Trace::open`] and [`Trace::next_row`].
 pub fn parse(bytes: &[u8]) -> Result<Vec<Row>> {
     Trace::open(bytes, None)?.rows()
-}
-
-/// Gives `bytes` straight to one reader, so that a fuzzer need not guess its way there. The two
-/// CSV formats are still told apart by their header.
-///
-/// # Errors
-///
-/// As [`Trace::open`] and [`Trace::next_row`].
-pub fn parse_as(format: Format, bytes: &[u8]) -> Result<Vec<Row>> {
-    Trace::read(Box::new(bytes), format, None)?.rows()
 }

@@ -30,6 +30,12 @@ impl Names {
         self.streams.name(stream)
     }
 
+    /// The number of the stream with this name, or the next one if no row has named it.
+    pub fn stream_named(&self, name: &str) -> u32 {
+        let name = name.as_bytes();
+        self.streams.find(self.hasher.hash_one(name), name).unwrap_or(self.streams())
+    }
+
     /// How many streams the rows so far have named.
     pub fn streams(&self) -> u32 {
         self.streams.names.len() as u32

@@ -7,12 +7,19 @@ use crate::{Error, Result};
 
 /// A size in bytes, from a table with this separator.
 pub(super) fn size(field: &[u8], separator: u8) -> Result<u64> {
+    checked_size(bytes(field, separator)?)
+}
+
+/// The size of a request that failed, which no limit applies to.
+pub(super) fn request(field: &[u8], separator: u8) -> Result<u64> {
+    let size = bytes(field, separator)?;
+    u64::try_from(size).or_else(|_| checked_size(size))
+}
+
+fn bytes(field: &[u8], separator: u8) -> Result<i128> {
     let with_unit = || size::parse(str::from_utf8(field).ok()?).ok().map(i128::from);
     let has_unit = matches!(field.last(), Some(b'B' | b'b'));
-    checked_size(match has_unit.then(with_unit).flatten() {
-        Some(size) => size,
-        None => integer("size", field, separator)?,
-    })
+    has_unit.then(with_unit).flatten().map_or_else(|| integer("size", field, separator), Ok)
 }
 
 /// Any format's size, held to the same bounds.

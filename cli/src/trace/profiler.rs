@@ -1,4 +1,4 @@
-//! The Chrome trace that PyTorch's profiler exports. Only its `[memory]` events are kept.
+//! The Chrome trace that PyTorch's profiler exports. Only its memory events are kept.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -10,18 +10,30 @@ use serde_core::de::{
 use serde_json::Value;
 
 use super::decode::Input;
-use super::recording::{self, Event, Recording};
+use super::recording::{self, Recording, UNLISTED};
 use super::row::Notes;
-use super::{limits, number};
+use super::run::{BEFORE, Failed, Mention, Run};
+use super::sites::{Site, Sites};
+use super::{advice, limits, number};
 use crate::size::Bytes;
 use crate::{Error, Position, Result};
 
 /// A memory event, with the allocator's own totals after it.
 struct Sample {
     time: f64,
-    event: Event,
+    position: Position,
+    kind: Kind,
+    size: u64,
     allocated: Option<u64>,
     reserved: Option<u64>,
+}
+
+/// With the buffer's address.
+#[derive(Clone, Copy)]
+enum Kind {
+    Alloc(u64),
+    Free(u64),
+    Failure,
 }
 
 pub(super) fn read(input: Input<'_>, device: Option<&str>, notes: &mut Notes) -> Result<Recording> {
@@ -33,25 +45,49 @@ pub(super) fn read(input: Input<'_>, device: Option<&str>, notes: &mut Notes) ->
             Error::input(format!("the JSON {state}: {error}"))
         }));
     }
+    if profile.devices.is_empty() && profile.snapshot {
+        return Err(snapshot_as_json());
+    }
     if profile.devices.is_empty() {
         return Err(Error::input(
             "the JSON has no [memory] events: export it from torch.profiler.profile(profile_memory=True)",
         ));
     }
-    let mut samples = recording::choose_device(profile.devices, device, notes)?;
+    let runs = profile.devices.into_iter().map(|(name, samples)| Ok((name, run(samples)?)));
+    Recording::of_device(runs.collect::<Result<_>>()?, device, &Sites::default(), notes)
+}
+
+/// The events do not name their stream.
+fn run(mut samples: Vec<Sample>) -> Result<Run> {
     // The file lists one thread after another.
     samples.sort_by(|a, b| a.time.total_cmp(&b.time));
-    // The CPU's allocator has no cache, and reports 0.
-    notes.reserved =
-        samples.iter().filter_map(|sample| sample.reserved).max().filter(|&bytes| bytes > 0);
-    notes.live_before = samples.first().and_then(|Sample { event, allocated, .. }| {
-        if event.frees {
-            (*allocated)?.checked_add(event.size)
-        } else {
-            (*allocated)?.checked_sub(event.size)
+    let mut run = Run::default();
+    for &Sample { time, position, kind, size, reserved, .. } in &samples {
+        // The total is that after the event, so it holds for the event's own row.
+        reserved.into_iter().for_each(|bytes| run.reserve(bytes));
+        run.advance(position)?;
+        match kind {
+            Kind::Alloc(address) => run.alloc(Mention::plain(address, size, 0)),
+            Kind::Free(address) => run.free(Mention::plain(address, size, 0)),
+            Kind::Failure => {
+                let clock = time as i64;
+                run.fail(Failed { size, stream: 0, site: Site::NONE, device_free: None, clock });
+            }
         }
+    }
+    let before = samples.first().and_then(|first| match first.kind {
+        Kind::Alloc(_) => first.allocated?.checked_sub(first.size),
+        Kind::Free(_) => first.allocated?.checked_add(first.size),
+        Kind::Failure => first.allocated,
     });
-    Ok(Recording::by_address(samples.into_iter().map(|sample| sample.event).collect(), notes).0)
+    // Those that the profile frees are known one by one, and the others only as a sum.
+    let known = run.lives.iter().filter(|life| life.born == BEFORE);
+    let rest = known.fold(before.unwrap_or(0), |rest, life| rest.saturating_sub(life.buffer.size));
+    if rest > 0 {
+        let size = number::checked_size(rest.into()).map_err(|e| e.at(samples[0].position))?;
+        run.begin(Mention { site: Site::BEFORE, ..Mention::plain(UNLISTED, size, 0) }, BEFORE);
+    }
+    Ok(run)
 }
 
 /// Reads a list of events, or an object that has one under `traceEvents`.
@@ -59,13 +95,22 @@ pub(super) fn read(input: Input<'_>, device: Option<&str>, notes: &mut Notes) ->
 struct Profile {
     devices: BTreeMap<String, Vec<Sample>>,
     held: usize,
+    /// Whether the object has a key of a snapshot's.
+    snapshot: bool,
     /// Our own error, which serde can only carry as text.
     fault: Option<Error>,
 }
 
 impl Profile {
     fn add(&mut self, fields: &Fields, position: Position) -> Result<()> {
-        if fields.get("name") != "[memory]" {
+        if fields.in_timeline {
+            return Err(advice::unusable(advice::TIMELINE));
+        }
+        if !fields.get("total_size").is_null() {
+            return Err(snapshot_as_json());
+        }
+        let failed = fields.get("name") == "[OutOfMemory]";
+        if fields.get("name") != "[memory]" && !failed {
             return Ok(());
         }
         recording::check_room(self.held)?;
@@ -80,10 +125,13 @@ impl Profile {
         if bytes == 0 {
             return Ok(());
         }
-        let size = number::checked_size(bytes.saturating_abs())?;
-        // The events do not name their stream.
-        let event =
-            Event { key: required("Addr")? as u64, size, frees: bytes < 0, stream: 0, position };
+        let (kind, size) = if failed {
+            (Kind::Failure, bytes as u64)
+        } else {
+            let address = optional("Addr").ok_or_else(no_address)? as u64;
+            let kind = if bytes < 0 { Kind::Free(address) } else { Kind::Alloc(address) };
+            (kind, number::checked_size(bytes.saturating_abs())?)
+        };
         let time = fields.get("ts").as_f64().or_else(|| fields.get("ts").as_str()?.parse().ok());
         let time = time.ok_or_else(|| Error::input("the memory event has no number for \"ts\""))?;
         let device =
@@ -94,7 +142,9 @@ impl Profile {
             };
         let sample = Sample {
             time,
-            event,
+            position,
+            kind,
+            size,
             allocated: total("Total Allocated"),
             reserved: total("Total Reserved"),
         };
@@ -102,6 +152,22 @@ impl Profile {
         self.held += 1;
         Ok(())
     }
+}
+
+fn no_address() -> Error {
+    Error::input(format!(
+        "the memory event has no whole number for \"Addr\". This is a profile with no addresses, \
+         as old versions of PyTorch write, so frees cannot be matched. With a newer one, export \
+         the profile again, or {}",
+        advice::RECORD
+    ))
+}
+
+fn snapshot_as_json() -> Error {
+    Error::input(
+        "the file is a PyTorch snapshot that was saved as JSON. Make it a pickle, in Python: \
+         pickle.dump(json.load(open(FILE)), open(\"run.pickle\", \"wb\"))",
+    )
 }
 
 /// Tools that filter a profile may write `512` again as `"512"` or `512.0`.
@@ -134,6 +200,10 @@ impl<'de> Visitor<'de> for &mut Profile {
         while let Some(key) = map.next_key::<String>()? {
             match &*key {
                 "traceEvents" => map.next_value_seed(&mut *self)?,
+                "segments" | "device_traces" => {
+                    self.snapshot = true;
+                    map.next_value().map(|IgnoredAny| ())?
+                }
                 _ => map.next_value().map(|IgnoredAny| ())?,
             }
         }
@@ -154,10 +224,12 @@ impl<'de> Visitor<'de> for &mut Profile {
     }
 }
 
-/// The keys that are read. The first two are the event's own, and the rest are in its `args`.
-const KEYS: [&str; 8] = [
+/// The keys that are read. The first three are the event's own, and the rest are in its `args`.
+const KEYS: [&str; 9] = [
     "name",
     "ts",
+    // Of a segment, in a snapshot that was saved as JSON.
+    "total_size",
     "Bytes",
     "Addr",
     "Device Type",
@@ -171,6 +243,8 @@ const KEYS: [&str; 8] = [
 struct Fields {
     values: [Value; KEYS.len()],
     in_args: bool,
+    /// Whether it is no event but a list, as the items of a memory timeline are.
+    in_timeline: bool,
 }
 
 impl Fields {
@@ -194,6 +268,12 @@ impl<'de> Visitor<'de> for &mut Fields {
         f.write_str("a trace event, which is an object")
     }
 
+    fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<(), A::Error> {
+        self.in_timeline = !self.in_args;
+        while let Some(IgnoredAny) = list.next_element()? {}
+        Ok(())
+    }
+
     fn visit_unit<E>(self) -> Result<(), E> {
         Ok(())
     }
@@ -201,7 +281,7 @@ impl<'de> Visitor<'de> for &mut Fields {
     fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<(), A::Error> {
         while let Some(key) = map.next_key::<String>()? {
             match KEYS.iter().position(|known| *known == key) {
-                Some(at) if self.in_args == (at >= 2) => self.values[at] = map.next_value()?,
+                Some(at) if self.in_args == (at >= 3) => self.values[at] = map.next_value()?,
                 None if key == "args" && !self.in_args => {
                     self.in_args = true;
                     map.next_value_seed(&mut *self)?;

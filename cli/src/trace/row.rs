@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use super::account::Account;
 use crate::Position;
 
 /// One operation. Buffers, streams and events are small numbers, handed out from 0 in order of
@@ -11,6 +12,10 @@ use crate::Position;
 pub enum Op {
     /// Allocate `size` bytes, as the file gives them, on a stream that touches them now.
     Alloc { buffer: u32, size: u64, stream: u32 },
+    /// Allocate a segment of a private pool. It takes memory, and does not count as live.
+    Hold { buffer: u32, size: u64, stream: u32 },
+    /// A buffer in such a segment. It counts as live, and takes no more memory.
+    Private { buffer: u32, size: u64, stream: u32 },
     /// The stream may touch the buffer until it is freed.
     Use { buffer: u32, stream: u32 },
     /// Free the buffer in the stream's order.
@@ -26,10 +31,22 @@ pub enum Op {
 }
 
 impl Op {
+    /// The buffer that the row brings into being.
+    pub fn allocated(self) -> Option<u32> {
+        match self {
+            Self::Alloc { buffer, .. }
+            | Self::Hold { buffer, .. }
+            | Self::Private { buffer, .. } => Some(buffer),
+            _ => None,
+        }
+    }
+
     /// The stream that the row names.
     pub fn stream(self) -> Option<u32> {
         match self {
             Self::Alloc { stream, .. }
+            | Self::Hold { stream, .. }
+            | Self::Private { stream, .. }
             | Self::Use { stream, .. }
             | Self::Free { stream, .. }
             | Self::Record { stream, .. }
@@ -60,6 +77,10 @@ pub enum Format {
     Snapshot,
     /// The JSON from PyTorch's profiler.
     Profiler,
+    /// RMM's CSV log: `Thread,Time,Action,Pointer,Size,Stream`.
+    Rmm,
+    /// The page of PyTorch's viewer. Once it is open, it is a [`Snapshot`](Self::Snapshot).
+    Viewer,
 }
 
 impl fmt::Display for Format {
@@ -69,6 +90,8 @@ impl fmt::Display for Format {
             Self::Intervals => "minimalloc table",
             Self::Snapshot => "PyTorch snapshot",
             Self::Profiler => "PyTorch profile",
+            Self::Rmm => "RMM log",
+            Self::Viewer => "PyTorch viewer page",
         })
     }
 }
@@ -82,12 +105,12 @@ pub struct Notes {
     pub missing_frees: u64,
     /// The most that the file's own allocator held.
     pub reserved: Option<u64>,
-    /// Bytes live when the recording began. They are in `reserved`, and not in the rows.
-    pub live_before: Option<u64>,
     /// The device whose events are the rows, in a format that has devices.
     pub device: Option<String>,
-    /// The other devices that have events.
-    pub other_devices: Vec<String>,
+    /// The last row, where it is incomplete and has been left out.
+    pub cut_short: Option<Position>,
+    /// The program's own run, in a format that some allocator recorded.
+    pub account: Option<Account>,
 }
 
 /// The entry for a buffer, stream or event in a table that grows as their numbers do.

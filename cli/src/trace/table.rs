@@ -7,7 +7,7 @@ use std::io::BufRead;
 use std::ops::Range;
 
 use super::decode::Input;
-use super::limits;
+use super::{advice, limits};
 use crate::size::Bytes;
 use crate::{Error, Position, Result};
 
@@ -23,6 +23,8 @@ pub(super) struct Table<'a> {
     first_line: u64,
     /// Whether a line feed that comes next only finishes a CRLF.
     after_return: bool,
+    /// Whether the file ends in the current row, with no line ending.
+    unfinished: bool,
     separator: u8,
     header: Vec<String>,
     columns: [usize; 4],
@@ -39,6 +41,7 @@ impl<'a> Table<'a> {
             lines: 0,
             first_line: 1,
             after_return: false,
+            unfinished: false,
             separator: b',',
             header: Vec::new(),
             columns: [0; 4],
@@ -52,13 +55,14 @@ impl<'a> Table<'a> {
     }
 
     fn find_header(&mut self, layouts: &[Columns]) -> Result<usize> {
-        let mut first_text = None;
+        let (mut first_text, mut known) = (None, None);
         let mut nearest: Option<(usize, Error)> = None;
         while self.lines < limits::TITLE_LINES && self.start_row()? {
             let line = self.text.clone();
             if !trim(&self.text).is_empty() {
                 first_text.get_or_insert(self.position());
             }
+            known = known.or_else(|| advice::recognise(&line));
             for separator in SEPARATORS {
                 self.separator = separator;
                 self.text.clone_from(&line);
@@ -89,6 +93,9 @@ impl<'a> Table<'a> {
                     }
                 }
             }
+        }
+        if let Some(what) = known {
+            return Err(advice::unusable(what).at(first_text.unwrap_or(self.position())));
         }
         let headers = layouts.iter().map(|names| names.join(",")).collect::<Vec<_>>().join(" or ");
         Err(match (nearest, first_text) {
@@ -163,6 +170,10 @@ impl<'a> Table<'a> {
         self.fields.get(at).map_or(&[], |range| &self.text[range.clone()])
     }
 
+    pub fn is_unfinished(&self) -> bool {
+        self.unfinished
+    }
+
     pub fn separator(&self) -> u8 {
         self.separator
     }
@@ -183,7 +194,7 @@ impl<'a> Table<'a> {
         loop {
             let buffer = self.input.fill_buf()?;
             if buffer.is_empty() {
-                self.lines += 1;
+                (self.lines, self.unfinished) = (self.lines + 1, true);
                 return Ok(self.text.len() > start);
             }
             let skip = usize::from(std::mem::take(&mut self.after_return) && buffer[0] == b'\n');

@@ -71,7 +71,7 @@ impl Verifier {
         names: &Names,
     ) -> Result<()> {
         let (buffer, streams) = match row.op {
-            Op::Alloc { buffer, stream, .. } => {
+            Op::Alloc { buffer, stream, .. } | Op::Hold { buffer, stream, .. } => {
                 if !bytes.is_empty() {
                     self.dawdle(&queues[stream as usize], stream)?;
                     // SAFETY: the pool has just handed these bytes to this queue.
@@ -82,6 +82,10 @@ impl Verifier {
                 *slot(&mut self.buffers, buffer) =
                     Stamped { bytes, row: number, stream, users: Vec::new() };
                 (buffer, vec![stream])
+            }
+            Op::Private { buffer, .. } => {
+                *slot(&mut self.buffers, buffer) = Stamped::default();
+                return Ok(());
             }
             Op::Use { buffer, stream } => {
                 self.buffers[buffer as usize].add_user(stream);

@@ -44,14 +44,14 @@ fn what_pytorch_reserved_is_printed_beside_ours() {
     for text in [
         "PyTorch reserved   22.00 MiB",
         "unmatched frees    1,",
-        "live at the start  4.29 KiB",
+        "live at the start  4.50 KiB",
         "picks cuda:0",
     ] {
         assert!(table.contains(text), "{text:?} is not in\n{table}");
     }
     let json = folder.json("replay t");
     assert_eq!([&json["recorded_reserved_bytes"], &json["unmatched_frees"]], [22 * MIB, 1]);
-    assert_eq!(folder.json("replay t --trace-device cuda:0")["operations"], 1);
+    assert!(folder.run("replay t --trace-device cuda:0").1.contains("1 on 1 stream"));
 }
 
 #[test]

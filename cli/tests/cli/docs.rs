@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use crate::support::{Folder, example};
+use crate::support::{Folder, example, sample};
 
 fn page(name: &str) -> String {
     fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join("../docs").join(name)).unwrap()
@@ -37,6 +37,22 @@ fn the_replay_page_names_every_option_and_json_key() {
     }
     for json in [folder.json("replay t"), folder.json("fit t")] {
         for key in json.as_object().unwrap().keys() {
+            assert!(page.contains(&format!("`{key}`")), "{key}");
+        }
+    }
+}
+
+#[test]
+fn the_explain_page_shows_the_real_answer_and_names_every_json_key() {
+    let (page, folder) = (page("explain.md"), Folder::with(sample("out-of-memory.pickle.gz")));
+    let answer = folder.succeeds("explain t");
+    // The budget depends on where the pool puts buffers, so the page stops before it.
+    let shown = blocks(&page, "text").next().unwrap();
+    assert!(shown.len() > 500 && answer.starts_with(shown), "{answer}");
+    let json = folder.json("explain t");
+    let parts = [&json["devices"], &json["sites"], &json["streams"], &json["growth"]["sites"]];
+    for object in [&json, &json["oom"], &json["growth"]].into_iter().chain(parts.map(|it| &it[0])) {
+        for key in object.as_object().unwrap().keys() {
             assert!(page.contains(&format!("`{key}`")), "{key}");
         }
     }

@@ -18,6 +18,15 @@ fn the_smallest_budget_serves_and_a_page_less_does_not() {
         (&smallest.into(), &true.into())
     );
     assert_eq!(budgets.last().unwrap()["budget_bytes"], fit["no_budget"]["peak_committed_bytes"]);
+    let safe = fit["safe_budget_bytes"].as_u64().unwrap();
+    assert!(
+        budgets
+            .iter()
+            .all(|row| row["served"] == true || row["budget_bytes"].as_u64() < Some(safe))
+    );
+    for budget in [safe, safe + 2 * MIB] {
+        folder.succeeds(&format!("replay t --backend sim --budget {budget}"));
+    }
     for row in budgets.iter().filter(|row| row["served"] == true) {
         let replay =
             folder.json(&format!("replay t --backend sim --budget {}", row["budget_bytes"]));

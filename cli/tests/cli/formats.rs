@@ -5,10 +5,11 @@ use fencepool_cli::trace::{self, Format, Notes, Trace};
 
 use crate::support::{HEADER, gzip, ops, sample};
 
+/// The account of a recorded run has tests of its own.
 fn read(bytes: &[u8], device: Option<&str>) -> (Format, Vec<Op>, Notes) {
     let mut trace = Trace::open(bytes, device).unwrap();
     let ops = trace.rows().unwrap().into_iter().map(|row| row.op).collect();
-    (trace.format(), ops, trace.notes().clone())
+    (trace.format(), ops, Notes { account: None, ..trace.notes().clone() })
 }
 
 fn alloc(buffer: u32, size: u64, stream: u32) -> Op {
@@ -66,15 +67,22 @@ fn intervals_are_sorted_with_frees_before_allocations() {
 
 #[test]
 fn a_snapshot_keeps_a_buffer_until_its_free_completes() {
-    let expected =
-        vec![alloc(0, 1000, 0), alloc(1, 3 << 20, 1), alloc(2, 2 << 20, 1), free(1, 1), free(2, 1)];
+    // The first two were live before the history.
+    let expected = vec![
+        alloc(0, 4096, 0),
+        alloc(1, 300, 0),
+        alloc(2, 1000, 0),
+        free(0, 0),
+        alloc(0, 3 << 20, 1),
+        alloc(3, 2 << 20, 1),
+        free(0, 1),
+        free(3, 1),
+    ];
     let notes = Notes {
         unmatched_frees: 1,
-        missing_frees: 0,
         reserved: Some(22 << 20),
-        live_before: Some(4096 + 300),
         device: Some("cuda:1".into()),
-        other_devices: vec!["cuda:0".into()],
+        ..Notes::default()
     };
     for name in ["snapshot-2.pickle", "snapshot-4.pickle"] {
         assert_eq!(read(&sample(name), None), (Format::Snapshot, expected.clone(), notes.clone()));
@@ -85,14 +93,28 @@ fn a_snapshot_keeps_a_buffer_until_its_free_completes() {
 fn a_profile_is_put_in_order_of_time_across_threads() {
     let notes = Notes {
         unmatched_frees: 1,
-        missing_frees: 0,
         reserved: Some(22 << 20),
-        live_before: Some(1024),
         device: Some("cuda:0".into()),
-        other_devices: vec!["cpu".into()],
+        ..Notes::default()
     };
-    let expected = vec![alloc(0, 4096, 0), free(0, 0), alloc(0, 2 << 20, 0)];
+    let expected =
+        vec![alloc(0, 1024, 0), alloc(1, 4096, 0), free(1, 0), free(0, 0), alloc(0, 2 << 20, 0)];
     assert_eq!(read(&sample("profile.json"), None), (Format::Profiler, expected, notes));
+}
+
+#[test]
+fn an_rmm_log_frees_on_the_stream_that_it_names() {
+    let expected = vec![
+        alloc(0, 1 << 20, 0),
+        alloc(1, 4 << 20, 0),
+        alloc(2, 2 << 20, 1),
+        free(0, 0),
+        free(1, 0),
+        alloc(1, 3 << 20, 0),
+        free(2, 0),
+    ];
+    let notes = Notes { unmatched_frees: 1, ..Notes::default() };
+    assert_eq!(read(&sample("rmm.csv"), None), (Format::Rmm, expected, notes));
 }
 
 #[test]
@@ -105,18 +127,21 @@ fn an_address_allocated_twice_is_freed_between() {
 #[test]
 fn another_device_can_be_chosen() {
     let (_, ops, notes) = read(&sample("snapshot-4.pickle"), Some("CUDA:0"));
-    assert_eq!(
-        (ops, notes.reserved, notes.live_before),
-        (vec![alloc(0, 8, 0)], Some(2 << 20), Some(0))
-    );
+    assert_eq!((ops, notes.reserved), (vec![alloc(0, 8, 0)], Some(2 << 20)));
     let (_, ops, notes) = read(&sample("profile.json"), Some("cpu"));
     assert_eq!((ops, notes.reserved), (vec![alloc(0, 64, 0)], None));
     let error = Trace::open(&sample("profile.json")[..], Some("cuda:7")).unwrap_err();
     assert!(error.to_string().contains("only on cpu, cuda:0"), "{error}");
 }
 
-const SAMPLES: [&str; 5] =
-    ["trace.csv", "minimalloc.csv", "profile.json", "snapshot-2.pickle", "snapshot-4.pickle"];
+const SAMPLES: [&str; 6] = [
+    "rmm.csv",
+    "trace.csv",
+    "minimalloc.csv",
+    "profile.json",
+    "snapshot-2.pickle",
+    "snapshot-4.pickle",
+];
 
 #[test]
 fn every_format_reads_the_same_gzipped() {
@@ -131,7 +156,7 @@ fn every_format_reads_the_same_gzipped() {
 #[test]
 fn a_cut_recording_or_archive_is_never_taken_for_a_whole_one() {
     let mut files: Vec<_> = SAMPLES.map(sample).iter().map(gzip).collect();
-    files.extend(SAMPLES[2..].iter().map(|name| sample(name).trim_ascii_end().to_vec()));
+    files.extend(SAMPLES[3..].iter().map(|name| sample(name).trim_ascii_end().to_vec()));
     for bytes in files {
         for length in 0..bytes.len() {
             assert!(trace::parse(&bytes[..length]).is_err(), "{length} of {} bytes", bytes.len());

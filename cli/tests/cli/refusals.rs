@@ -67,6 +67,41 @@ fn a_file_that_is_no_trace_is_told_what_it_lacks() {
 }
 
 #[test]
+fn a_known_file_with_no_buffers_is_named_with_the_way_to_a_better_one() {
+    for (text, what, remedy) in [
+        ("[[1, 2], [[0, 8], [0, 9]]]", "memory timeline", "_dump_snapshot"),
+        ("[[-1, 1, 512, 3]]", "memory timeline", "_dump_snapshot"),
+        (
+            "<html>\n<head><title>GPU Memory Timeline HTML</title>",
+            "memory timeline",
+            "_dump_snapshot",
+        ),
+        ("<!DOCTYPE html><p class=\"base64\">", "no snapshot in it", "_dump_snapshot"),
+        (
+            "|====|\n| PyTorch CUDA memory summary, device ID 0 |",
+            "memory_summary()",
+            "_dump_snapshot",
+        ),
+        (
+            "Traceback\nCUDA out of memory. Tried to allocate 2.00 GiB.",
+            "out-of-memory message",
+            "_dump_snapshot",
+        ),
+        (
+            r#"[{"name": "[memory]", "ts": 1, "args": {"Bytes": 8}}]"#,
+            "no addresses",
+            "_dump_snapshot",
+        ),
+        (r#"{"segments": []}"#, "saved as JSON", "pickle.dump"),
+        (r#"[{"total_size": 512}]"#, "saved as JSON", "pickle.dump"),
+        ("Thread,Time,Action,Pointer,Size,Stream\n", "no allocations", "flush"),
+    ] {
+        refused(text.as_bytes(), what);
+        refused(text.as_bytes(), remedy);
+    }
+}
+
+#[test]
 fn a_pickle_that_names_code_is_refused() {
     refused(&b"\x80\x02cbuiltins\nlen\n)R."[..], "byte 2: the pickle names Python code");
     refused(

@@ -5,6 +5,7 @@ use std::process::Command;
 use serde_json::{Value, json};
 
 use crate::support::{Folder, HEADER, MIB, random_trace};
+use crate::torch::Gpu;
 
 const MARKUP: &str = "</script><!--<script><img src=x><b>&amp;";
 
@@ -77,6 +78,32 @@ fn a_sync_ends_the_pending_bytes_of_its_own_stream() {
     assert_eq!(pending, json!([0, 0, 0, MIB, 3 * MIB / 2, 3 * MIB / 2, MIB / 2, 0]));
 }
 
+/// PyTorch holds 4, then 10, then 6 MiB, and fails.
+fn failed_run(command: &str) -> Folder {
+    let mut gpu = Gpu::default();
+    let old = gpu.alloc(4 * MIB, "a.py");
+    gpu.history.clear();
+    gpu.alloc(6 * MIB, &format!("{MARKUP}.py"));
+    gpu.free(old);
+    gpu.trim();
+    gpu.fail(8 * MIB, 0);
+    gpu.alloc(2 * MIB, "a.py");
+    let folder = Folder::with(gpu.file());
+    folder.succeeds(&format!("{command} t --report r.html"));
+    folder
+}
+
+#[test]
+fn the_page_of_a_snapshot_has_what_pytorch_held_and_its_failure() {
+    for command in ["explain", "replay"] {
+        let page = failed_run(command).read("r.html");
+        let data = embedded(&page, "data");
+        assert_eq!(data["recorded"]["reserved"], json!([4 * MIB, 10 * MIB, 10 * MIB, 8 * MIB]));
+        assert_eq!([&data["recorded"]["start"], &data["recorded"]["failure"]["row"]], [1, 3]);
+        assert!(data["answer"].to_string().contains(MARKUP) && !page.contains("<img"));
+    }
+}
+
 /// Opens the folder's report in Chromium, with probe.js. The probe runs into any error of the page's.
 fn browse(folder: &Folder) -> Value {
     let probe = format!("<script>{}</script>", include_str!("probe.js"));
@@ -145,6 +172,17 @@ fn a_browser_draws_the_pictures_and_shows_markup_as_text() {
     assert_eq!(seen["before"], "row 5\ncommitted 2 MiB\npending 0 B\nlive 2 MiB");
     assert_eq!(seen["zoomed"], "row 1\ncommitted 2 MiB\npending 0 B\nlive 1 MiB");
     assert_eq!(seen["after"], seen["before"]);
+}
+
+#[test]
+#[ignore = "needs Chromium"]
+fn a_browser_shows_the_verdict_and_call_sites_as_text() {
+    let seen = browse(&failed_run("explain"));
+    let answer = seen["answer"].as_array().unwrap();
+    assert_eq!(answer[0], "cuda:0 ran out of memory: the live tensors do not fit.");
+    assert!(answer.contains(&json!(format!("{MARKUP}.py:1:f"))) && seen["injected"] == 0, "{seen}");
+    assert!(seen["recorded"].as_u64() > Some(1000) && seen["alarm"].as_u64() > Some(500), "{seen}");
+    assert!(seen["before"].as_str().unwrap().contains("PyTorch reserved 8 MiB"), "{seen}");
 }
 
 #[test]

@@ -1,4 +1,5 @@
-//! A replay's memory follows the live buffers, and not the length of the trace.
+//! A replay's memory follows the live buffers, and not the length of the trace. A snapshot's
+//! follows its size.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
@@ -11,6 +12,12 @@ use fencepool_cli::trace::{Trace, limits};
 use crate::support::HEADER;
 
 thread_local!(static HELD: Cell<isize> = const { Cell::new(0) });
+thread_local!(static MOST: Cell<isize> = const { Cell::new(0) });
+
+fn count(bytes: isize) {
+    HELD.set(HELD.get() + bytes);
+    MOST.set(MOST.get().max(HELD.get()));
+}
 
 /// Counts for each thread, since other tests run meanwhile. `sim` has no threads of its own.
 struct Counting;
@@ -18,13 +25,19 @@ struct Counting;
 // SAFETY: every call goes to the system's allocator unchanged.
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        HELD.set(HELD.get() + layout.size() as isize);
+        count(layout.size() as isize);
         // SAFETY: the caller's contract is the same.
         unsafe { System.alloc(layout) }
     }
 
+    unsafe fn realloc(&self, pointer: *mut u8, layout: Layout, size: usize) -> *mut u8 {
+        count(size as isize - layout.size() as isize);
+        // SAFETY: the caller's contract is the same.
+        unsafe { System.realloc(pointer, layout, size) }
+    }
+
     unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        HELD.set(HELD.get() - layout.size() as isize);
+        count(-(layout.size() as isize));
         // SAFETY: the caller's contract is the same.
         unsafe { System.dealloc(pointer, layout) }
     }
@@ -59,4 +72,33 @@ fn a_trace_that_never_repeats_an_id_replays_in_flat_memory() {
     };
     replay.run(&mut trace, watch).unwrap();
     assert!(late - early < 4096, "200,000 more rows took {} more bytes", late - early);
+}
+
+#[test]
+fn a_snapshot_of_frames_that_are_not_shared_is_read_in_a_few_times_its_size() {
+    // As Python writes them: each frame a dictionary of its own, whose strings come from the memo.
+    let words = ["filename", "a.py", "line", "name", "action", "alloc", "addr", "size", "frames"];
+    let mut file = b"\x80\x04".to_vec();
+    for word in words {
+        file.extend([&[0x8c, word.len() as u8], word.as_bytes(), b"\x940"].concat());
+    }
+    file.extend(b"}\x8c\x0ddevice_traces]](");
+    for address in 0..4000u32 {
+        file.extend([&b"}\x94(h\x04h\x05h\x07K\x01h\x06J"[..], &address.to_le_bytes()].concat());
+        file.extend(
+            [&b"h\x08]\x94("[..], &b"}\x94(h\0h\x01h\x02M\0\x01h\x03h\x03u".repeat(30), b"eu"]
+                .concat(),
+        );
+    }
+    file.extend(b"eas.");
+    MOST.set(HELD.get());
+    let before = HELD.get();
+    assert_eq!(Trace::open(&file[..], None).unwrap().rows_left(), Some(4000));
+    // About 2.6 times is filled. The rest is the room that vectors keep for growing.
+    assert!(
+        MOST.get() - before < 6 * file.len() as isize,
+        "{} for {}",
+        MOST.get() - before,
+        file.len()
+    );
 }

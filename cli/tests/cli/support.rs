@@ -4,6 +4,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use fencepool_cli::trace::{self, Op};
 
 pub const HEADER: &str = "op,id,size,stream\n";
@@ -24,6 +25,18 @@ pub fn gzip(bytes: impl AsRef<[u8]>) -> Vec<u8> {
     let mut packer = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
     packer.write_all(bytes.as_ref()).unwrap();
     packer.finish().unwrap()
+}
+
+/// As PyTorch's viewer writes it, with the padding that it adds.
+pub fn viewer_page(pickle: &[u8]) -> String {
+    let padded = [pickle, &[0; 3][pickle.len() % 3..]].concat();
+    let files = format!(
+        r#"[{{"name": "snapshot.pickle", "base64": "{}"}}]"#,
+        BASE64_STANDARD.encode(padded)
+    );
+    format!(
+        "\n<!DOCTYPE html>\n<body>\n<script type=\"module\">\nconst local_files = {files}\n</script>\n"
+    )
 }
 
 pub const MIB: u64 = 1 << 20;

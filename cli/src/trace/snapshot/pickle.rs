@@ -1,93 +1,43 @@
 //! Python's pickle, protocols 2 to 5, read as data. An opcode that names or calls code is an error.
-//!
-//! A snapshot is mostly stack frames that a replay has no use for, so only what the caller can ask
-//! about is kept: whole numbers, lists, and the strings and keys in its vocabulary. Objects refer
-//! to each other by index, so no input can make reading or dropping them recurse.
 
-use std::io::{self, Read};
+use std::io::{self, BufReader, Read};
 
-use super::decode::Input;
-use super::limits;
+use super::objects::{Objects, Value, too_many};
 use crate::size::Bytes;
+use crate::trace::decode::Input;
+use crate::trace::limits;
 use crate::{Error, Position, Result};
 
-/// One value in a [`Pickle`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Value(u32);
+const OTHER: Value = Value::OTHER;
 
-/// Stands for everything that is not kept.
-const OTHER: Value = Value(0);
-
-enum Object {
-    Other,
-    Integer(i64),
-    Word(u8),
-    List(Vec<Value>),
-    Dict(Vec<(u8, Value)>),
-}
-
-pub(super) struct Pickle {
+/// Returns the pickle's objects, and the outermost one. Dictionaries keep the keys in `vocabulary`.
+pub(super) fn read(
+    input: Input<'_>,
     vocabulary: &'static [&'static str],
-    objects: Vec<Object>,
-}
-
-impl Pickle {
-    /// Returns the pickle and its outermost value.
-    pub fn read(input: Input<'_>, vocabulary: &'static [&'static str]) -> Result<(Self, Value)> {
-        let words = (0..vocabulary.len() as u8).map(Object::Word);
-        let pickle =
-            Self { vocabulary, objects: [Object::Other].into_iter().chain(words).collect() };
-        let mut machine =
-            Machine { input, offset: 0, pickle, stack: vec![], marks: vec![], memo: vec![] };
-        loop {
-            let position = Position::Byte(machine.offset);
-            if let Some(root) = machine.step().map_err(|error| error.at(position))? {
-                // Gzip checks its sum only at the end.
-                io::copy(&mut machine.input.take(1), &mut io::sink())?;
-                return Ok((machine.pickle, root));
-            }
+) -> Result<(Objects, Value)> {
+    let mut machine = Machine {
+        input: BufReader::new(input),
+        offset: 0,
+        objects: Objects::new(vocabulary)?,
+        stack: Vec::new(),
+        marks: Vec::new(),
+        memo: Vec::new(),
+    };
+    loop {
+        let position = Position::Byte(machine.offset);
+        if let Some(root) = machine.step().map_err(|error| error.at(position))? {
+            // Gzip checks its sum only at the end, and a viewer page pads the pickle.
+            io::copy(&mut machine.input.take(4), &mut io::sink())?;
+            return Ok((machine.objects, root));
         }
-    }
-
-    pub fn get(&self, dict: Value, key: &str) -> Option<Value> {
-        let Object::Dict(entries) = self.object(dict) else { return None };
-        entries
-            .iter()
-            .find(|(word, _)| self.vocabulary[usize::from(*word)] == key)
-            .map(|&(_, value)| value)
-    }
-
-    pub fn integer(&self, dict: Value, key: &str) -> Option<i64> {
-        match self.object(self.get(dict, key)?) {
-            Object::Integer(value) => Some(*value),
-            _ => None,
-        }
-    }
-
-    pub fn word(&self, dict: Value, key: &str) -> Option<&'static str> {
-        match self.object(self.get(dict, key)?) {
-            Object::Word(word) => Some(self.vocabulary[usize::from(*word)]),
-            _ => None,
-        }
-    }
-
-    /// The items of a list or tuple. Taking them keeps a walk linear, however the file shares them.
-    pub fn take_items(&mut self, list: Option<Value>) -> Vec<Value> {
-        match &mut self.objects[list.unwrap_or(OTHER).0 as usize] {
-            Object::List(items) => std::mem::take(items),
-            _ => Vec::new(),
-        }
-    }
-
-    fn object(&self, value: Value) -> &Object {
-        &self.objects[value.0 as usize]
     }
 }
 
 struct Machine<'a> {
-    input: Input<'a>,
+    /// Buffered again, so that reading an opcode is no dynamic call.
+    input: BufReader<Input<'a>>,
     offset: u64,
-    pickle: Pickle,
+    objects: Objects,
     stack: Vec<Value>,
     marks: Vec<usize>,
     memo: Vec<Value>,
@@ -106,14 +56,11 @@ impl Machine<'_> {
             }
             b'(' => self.marks.push(self.stack.len()),
 
-            b'N' | 0x88 | 0x89 => self.push(OTHER)?, // NONE, NEWTRUE, NEWFALSE
+            b'N' | 0x89 => self.push(OTHER)?, // NONE, NEWFALSE
+            0x88 => self.push(Value::TRUE)?,
             b'G' => self.skip(8).and_then(|()| self.push(OTHER))?, // BINFLOAT
-            b'K' => {
-                self.unsigned(1).and_then(|value| self.create(Object::Integer(value as i64)))?
-            }
-            b'M' => {
-                self.unsigned(2).and_then(|value| self.create(Object::Integer(value as i64)))?
-            }
+            b'K' => self.unsigned(1).and_then(|value| self.integer(value as i64))?,
+            b'M' => self.unsigned(2).and_then(|value| self.integer(value as i64))?,
             b'J' => self.long(4)?,
             0x8a => self.unsigned(1).and_then(|length| self.long(length))?,
             0x8b => self.unsigned(4).and_then(|length| self.long(length))?,
@@ -123,8 +70,8 @@ impl Machine<'_> {
             b'X' | b'T' | b'B' => self.text(4)?,
             0x8d | 0x8e | 0x96 => self.text(8)?,
 
-            b']' | b')' | 0x8f => self.create(Object::List(Vec::new()))?, // a list, tuple or set
-            b'}' => self.create(Object::Dict(Vec::new()))?,
+            b']' | b')' | 0x8f => self.tuple(self.stack.len())?, // a list, tuple or set
+            b'}' => self.objects.add_dict().and_then(|dict| self.push(dict))?,
             0x85..=0x87 => {
                 self.last(usize::from(opcode - 0x84)).and_then(|start| self.tuple(start))?
             }
@@ -143,7 +90,7 @@ impl Machine<'_> {
 
             b'c' | b'i' | b'o' | b'R' | b'b' | b'P' | b'Q' | 0x81..=0x84 | 0x92 | 0x93 => {
                 return Err(Error::input(
-                    "the pickle names Python code, which is never run: a memory snapshot is plain data",
+                    "the pickle names Python code, which is never run: a memory snapshot, from torch.cuda.memory._dump_snapshot(), is plain data",
                 ));
             }
             _ => {
@@ -155,6 +102,7 @@ impl Machine<'_> {
         Ok(None)
     }
 
+    #[inline]
     fn read(&mut self, bytes: &mut [u8]) -> Result<()> {
         self.offset += bytes.len() as u64;
         if self.offset > limits::PICKLE {
@@ -166,6 +114,7 @@ impl Machine<'_> {
         })
     }
 
+    #[inline]
     fn unsigned(&mut self, width: usize) -> Result<u64> {
         let mut bytes = [0; 8];
         self.read(&mut bytes[..width])?;
@@ -193,22 +142,25 @@ impl Machine<'_> {
         high.fill(if low.last().is_some_and(|&last| last >= 0x80) { 0xff } else { 0 });
         match i128::from_le_bytes(bytes) {
             value if (i64::MIN.into()..=u64::MAX.into()).contains(&value) => {
-                self.create(Object::Integer(value as i64))
+                self.integer(value as i64)
             }
             _ => self.push(OTHER),
         }
     }
 
+    fn integer(&mut self, value: i64) -> Result<()> {
+        self.objects.add_integer(value).and_then(|value| self.push(value))
+    }
+
     fn text(&mut self, width: usize) -> Result<()> {
         let length = self.unsigned(width)?;
-        let mut bytes = [0; 32];
-        if length > bytes.len() as u64 {
-            return self.skip(length).and_then(|()| self.push(OTHER));
+        let mut bytes = vec![0; length.min(limits::FRAME_TEXT) as usize];
+        if length > limits::TOKEN {
+            return Err(past_limit("longest string", Bytes(limits::TOKEN)));
         }
-        let text = &mut bytes[..length as usize];
-        self.read(text)?;
-        let word = self.pickle.vocabulary.iter().position(|word| word.as_bytes() == text);
-        self.push(word.map_or(OTHER, |word| Value(word as u32 + 1)))
+        self.read(&mut bytes)?;
+        self.skip(length - bytes.len() as u64)?;
+        self.objects.add_text(&String::from_utf8_lossy(&bytes)).and_then(|text| self.push(text))
     }
 
     fn push(&mut self, value: Value) -> Result<()> {
@@ -217,14 +169,6 @@ impl Machine<'_> {
         }
         self.stack.push(value);
         Ok(())
-    }
-
-    fn create(&mut self, object: Object) -> Result<()> {
-        if self.pickle.objects.len() == limits::ITEMS {
-            return Err(past_limit("number of objects", limits::ITEMS));
-        }
-        self.pickle.objects.push(object);
-        self.push(Value(self.pickle.objects.len() as u32 - 1))
     }
 
     /// Where the last `count` values start, which must all lie above the latest mark.
@@ -244,27 +188,19 @@ impl Machine<'_> {
     }
 
     fn tuple(&mut self, start: usize) -> Result<()> {
-        let items = self.stack.split_off(start);
-        self.create(Object::List(items))
+        let list = self.objects.add_list()?;
+        self.objects.fill(list, &self.stack[start..])?;
+        self.stack.truncate(start);
+        self.push(list)
     }
 
     /// Moves the values from `start` on into the list or dictionary below them.
     fn fill(&mut self, start: usize) -> Result<()> {
         let target = start.checked_sub(1).map_or(OTHER, |at| self.stack[at]);
-        let values = self.stack.drain(start..);
-        match &mut self.pickle.objects[target.0 as usize] {
-            Object::List(items) => items.extend(values),
-            Object::Dict(entries) if values.len().is_multiple_of(2) => {
-                for &[key, value] in values.as_slice().as_chunks().0 {
-                    if (1..=self.pickle.vocabulary.len() as u32).contains(&key.0) {
-                        let word = key.0 as u8 - 1;
-                        entries.retain(|&(other, _)| other != word);
-                        entries.push((word, value));
-                    }
-                }
-            }
-            _ => return Err(damaged("items have no list or dictionary to go in")),
+        if !self.objects.fill(target, &self.stack[start..])? {
+            return Err(damaged("items have no list or dictionary to go in"));
         }
+        self.stack.truncate(start);
         Ok(())
     }
 
@@ -274,8 +210,8 @@ impl Machine<'_> {
         if index > self.memo.len() + 1 {
             return Err(damaged("its memo has a gap"));
         }
-        if index >= limits::ITEMS {
-            return Err(past_limit("number of objects", limits::ITEMS));
+        if index >= limits::PICKLE_OBJECTS {
+            return Err(too_many());
         }
         self.memo.resize(self.memo.len().max(index + 1), OTHER);
         self.memo[index] = value;

@@ -1,0 +1,350 @@
+//! The explanation in words.
+
+use std::fmt::Write;
+
+use super::{Answer, Explanation, Reason, Room, Section};
+use crate::Cause;
+use crate::size::Bytes;
+use crate::trace::{Failure, Format, Gain, Holding, Origin, Share, advice, limits};
+
+/// Rows of a table of call sites, or of streams.
+const ROWS: usize = 8;
+/// Characters of a frame that are shown.
+const FRAME: usize = 200;
+/// A difference of less than one part in this many is not worth another allocator, or a table.
+const SLIGHT: u64 = 50;
+
+impl Explanation<'_> {
+    /// The whole answer.
+    pub fn answer(&self) -> Answer {
+        let account = &self.account;
+        let (verdict, facts) = match &account.failure {
+            Some(failure) => self.about_failure(failure),
+            None => self.about_peak(),
+        };
+        let moment = if account.one_moment { "in the snapshot" } else { "at the peak" };
+        let at_failure = account
+            .failure
+            .as_ref()
+            .filter(|failure| account.peak_live - failure.live > account.peak_live / SLIGHT);
+        let sections = [
+            Some(Section::leading(facts)),
+            self.devices(),
+            self.streams(),
+            self.sites(moment, account.peak_live, &account.sites),
+            at_failure
+                .and_then(|failure| self.sites("at the failure", failure.live, &failure.sites)),
+            self.growth(),
+            Some(Section::leading(self.advice())),
+        ];
+        let said = |section: &Section| !section.sentences.is_empty();
+        Answer { verdict, sections: sections.into_iter().flatten().filter(said).collect() }
+    }
+
+    fn subject(&self) -> &str {
+        self.notes.device.as_deref().unwrap_or("The run")
+    }
+
+    fn about_failure(&self, failure: &Failure) -> (String, Vec<String>) {
+        let (requested, room) = (failure.requested, self.room());
+        let cause = match self.reason() {
+            Some(Reason::Live) if room.is_some_and(|room| room.lost_to_private(requested)) => {
+                "the live tensors do not fit beside a private pool"
+            }
+            Some(Reason::Live) => "the live tensors do not fit",
+            Some(Reason::Streams) => "enough was free, but other streams held it",
+            Some(Reason::Fragmentation) => "enough was free, but fragmentation left it in pieces",
+            _ => "the file cannot tell why",
+        };
+        let mut asked = format!("It asked for {} ({})", Bytes(requested), failure.position);
+        if let Some(origin) = &failure.origin {
+            let _ = write!(asked, " at {}", shown(origin));
+        }
+        let mut live = format!("{} was live", Bytes(failure.live));
+        if let Some(reserved) = failure.reserved {
+            let _ = write!(live, ", and PyTorch had reserved {}", Bytes(reserved));
+        }
+        if let Some(free) = failure.device_free {
+            let _ = write!(live, ". The device had {} more", Bytes(free));
+        }
+        let mut facts = vec![asked + ".", live + "."];
+        facts.extend(
+            room.map_or_else(|| self.without_room(failure), |room| judged(requested, room)),
+        );
+        if requested > limits::HELD {
+            facts.push("No GPU has that much, so the request is impossible: look for a wrong shape or an overflow.".into());
+        }
+        if self.account.failures > 1 {
+            facts.push(format!("This is the last of {} failed requests.", self.account.failures));
+        }
+        (format!("{} ran out of memory: {cause}.", self.subject()), facts)
+    }
+
+    fn without_room(&self, failure: &Failure) -> Vec<String> {
+        let lacks = format!(
+            "This {} does not say what the device had free, or in what pieces.",
+            self.format
+        );
+        let idle = failure.reserved.map(|reserved| reserved.saturating_sub(failure.live));
+        let hint = idle.filter(|&idle| idle >= failure.requested).map(|idle| {
+            format!("PyTorch held {} that no tensor used, which points to fragmentation or to other streams.", Bytes(idle))
+        });
+        [lacks].into_iter().chain(hint).collect()
+    }
+
+    fn about_peak(&self) -> (String, Vec<String>) {
+        let (account, subject) = (&self.account, self.subject());
+        let (peak, mut facts) = (Bytes(account.peak_live), Vec::new());
+        let reserved = self.notes.reserved.filter(|_| self.notes.device.is_some()).map(Bytes);
+        if account.one_moment {
+            let when = if account.entries == 0 { "when" } else { "around the time that" };
+            let fragmented = account.streams.iter().flatten().map(|held| held.fragmented).sum();
+            facts.push("The snapshot has no history, so it shows one moment: not the peak, nor any failure.".into());
+            facts.extend(reserved.map(|reserved| {
+                format!("PyTorch had reserved {reserved}, of which {} was fragmented: free, between blocks in use.", Bytes(fragmented))
+            }));
+            return (format!("{subject} had {peak} live {when} the snapshot was taken."), facts);
+        }
+        if account.live_before > 0 {
+            let before = Bytes(account.live_before);
+            facts.push(format!("{before} was live before the recording began, and is counted. An earlier peak would not show."));
+        } else if self.notes.account.is_none() && self.notes.unmatched_frees > 0 {
+            facts.push(format!("The trace frees {} that it never allocates. It gives no size for those, so they are not counted.", counted(self.notes.unmatched_frees, "buffer")));
+        }
+        facts.extend(reserved.map(|reserved| format!("PyTorch reserved at most {reserved}.")));
+        (
+            format!("{subject} peaked at {peak} live, and the file shows no request that failed."),
+            facts,
+        )
+    }
+
+    fn devices(&self) -> Option<Section> {
+        let devices = &self.account.devices;
+        let rows = devices.iter().map(|summary| {
+            let reserved = summary.reserved.map_or("-".into(), size);
+            [
+                size(summary.peak_live),
+                reserved,
+                summary.failures.to_string(),
+                summary.device.clone(),
+            ]
+        });
+        let title =
+            format!("The file has {} devices, and --trace-device picks one:", devices.len());
+        let header = ["peak live", "reserved", "failures", "device"];
+        (devices.len() > 1).then(|| Section::table(title, header, rows))
+    }
+
+    /// Left out where it would only repeat the sentences.
+    fn streams(&self) -> Option<Section> {
+        let (account, streams) = (&self.account, self.account.streams.as_ref()?);
+        let failed = account.failure.as_ref().map(|failure| failure.stream);
+        if streams.is_empty() || !account.one_moment && (failed.is_none() || streams.len() == 1) {
+            return None;
+        }
+        let rows = streams.iter().take(ROWS).map(|holding| {
+            let Holding { stream, reserved, used, pending, fragmented, cached, private, .. } =
+                *holding;
+            let name =
+                format!("{stream}{}", if failed == Some(stream) { ", which asked" } else { "" });
+            [
+                size(reserved),
+                size(used),
+                size(pending),
+                size(fragmented),
+                size(cached),
+                size(private),
+                name,
+            ]
+        });
+        let which = if streams.len() > ROWS {
+            format!("the largest {ROWS} of {} streams", streams.len())
+        } else {
+            "stream".into()
+        };
+        let header =
+            ["reserved", "in use", "pending", "fragmented", "cached", "private, idle", "stream"];
+        Some(Section::table(format!("What PyTorch held then, by {which}:"), header, rows))
+    }
+
+    fn sites(&self, moment: &str, live: u64, shares: &[Share]) -> Option<Section> {
+        if shares.is_empty() {
+            let lacks = format!("The file has no call sites for what was live {moment}.");
+            return (self.format == Format::Snapshot && live > 0).then(|| Section::of([lacks]));
+        }
+        let row = |bytes: u64, buffers: String, name: String| {
+            [
+                size(bytes),
+                format!("{:.0}%", 100.0 * bytes as f64 / live.max(1) as f64),
+                buffers,
+                name,
+            ]
+        };
+        let listed = &shares[..shares.len().min(ROWS)];
+        let rest = live - listed.iter().map(|share| share.bytes).sum::<u64>();
+        let rows = listed.iter().map(|it| row(it.bytes, it.buffers.to_string(), shown(&it.origin)));
+        let rows = rows.chain((rest > 0).then(|| row(rest, String::new(), "(all others)".into())));
+        let title = format!("What held the {} that was live {moment}:", Bytes(live));
+        Some(Section::table(title, ["bytes", "share", "buffers", "allocated at"], rows))
+    }
+
+    fn growth(&self) -> Option<Section> {
+        let Some(growth) = &self.account.growth else {
+            let short = "The history has too few steps to show what grows from one to the next.";
+            return (self.account.entries > 1).then(|| Section::of([short.to_owned()]));
+        };
+        let steps = counted(growth.steps, "step");
+        let marked = growth.begun_by.as_ref().map_or("a size that repeats".into(), shown);
+        let how = format!(
+            "Steps are counted by the allocations of {marked}. In a short recording they may be layers."
+        );
+        if growth.sites.is_empty() {
+            return Some(Section::of([format!("Nothing grew steadily over {steps}."), how]));
+        }
+        let rows = growth.sites.iter().take(ROWS).map(|Gain { origin, bytes, per_step }| {
+            let name = if growth.begun_by.is_some() { shown(origin) } else { "(unknown)".into() };
+            [size(*per_step), size(*bytes), name]
+        });
+        let title = format!("What grew from step to step, over {steps}:");
+        let table = Section::table(title.clone(), ["a step", "in all", "allocated at"], rows);
+        Some(Section { sentences: vec![how, title], ..table })
+    }
+
+    fn advice(&self) -> Vec<String> {
+        let (account, reason) = (&self.account, self.reason());
+        let mut advice = Vec::new();
+        if account.growth.as_ref().is_some_and(|growth| !growth.sites.is_empty()) {
+            advice.push("What grows with every step fills any budget in the end. Unless those steps are layers, look for what keeps it, such as a list of outputs or a loss that is not detached.".into());
+        }
+        advice.extend(self.need.as_ref().map(|need| match need {
+            Ok(budget) => self.against_recorded(*budget),
+            Err(error) if error.cause() == Cause::NoRoom => {
+                format!("fencepool would not help: {error}.")
+            }
+            Err(error) => format!("What fencepool would need is not known: {error}."),
+        }));
+        let possible = account.failure.as_ref().is_some_and(|it| it.requested <= limits::HELD);
+        match reason {
+            Some(Reason::Live) if possible => advice.push(
+                "Hold less at once: a smaller batch, lower precision, activation checkpointing, or sharding. \
+                 If the card has much more than PyTorch got, another process holds the rest.".into(),
+            ),
+            Some(Reason::Fragmentation) if !account.expandable => advice.push(
+                "With PyTorch's own allocator, try PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.".into(),
+            ),
+            Some(Reason::Streams) => advice.push(
+                "With PyTorch's own allocator, make the large tensors on one stream.".into(),
+            ),
+            _ => {}
+        }
+        let undecided = reason == Some(Reason::Unknown) && self.format == Format::Profiler;
+        if account.one_moment || undecided {
+            advice.push(format!("To see more, {}.", advice::RECORD));
+        }
+        advice
+    }
+
+    /// Sets the budget beside what the file's own allocator had.
+    fn against_recorded(&self, budget: u64) -> String {
+        let need = format!("a budget of {}MiB", budget >> 20);
+        let need = if budget >= 1 << 30 { format!("{need} ({})", Bytes(budget)) } else { need };
+        let Some(failure) = &self.account.failure else {
+            return match self.notes.reserved.filter(|_| self.notes.device.is_some()) {
+                Some(held) if held.saturating_sub(budget) > held / SLIGHT => {
+                    format!(
+                        "fencepool would run this in {need}, which is {} less than PyTorch reserved.",
+                        Bytes(held - budget)
+                    )
+                }
+                Some(_) => format!(
+                    "fencepool would not help: it would need {need}, and save little or nothing."
+                ),
+                None => format!("fencepool would run this in {need}."),
+            };
+        };
+        // Under a memory fraction, what the device had free was not the process's to use.
+        let free = failure.device_free.filter(|&free| free < failure.requested);
+        match failure.reserved.zip(free).map(|(held, free)| held.saturating_add(free)) {
+            Some(had) if budget <= had => format!(
+                "fencepool would have served this request in {need}, of the {} that PyTorch could get. What the run would have asked for next is not in the file.",
+                Bytes(had)
+            ),
+            Some(had) => format!(
+                "fencepool would not help: it would need {need}, and PyTorch could get {}.",
+                Bytes(had)
+            ),
+            None => format!("To serve this request too, fencepool would need {need}."),
+        }
+    }
+}
+
+/// The sums behind the cause.
+fn judged(requested: u64, room: Room) -> Vec<String> {
+    let Room { device, own, largest, pending, others, private } = room;
+    let reason = room.judge(requested);
+    let mut facts = vec![match reason {
+        Reason::Live => format!(
+            "All that was free came to {}, which is {} too little, so no allocator helps.",
+            Bytes(room.total()),
+            Bytes(requested - room.total())
+        ),
+        Reason::Streams => {
+            let parts = [
+                (others, "was cached on other streams"),
+                (pending, "was pending: freed, and waiting for a stream's work"),
+            ];
+            let parts = parts.iter().filter(|(bytes, _)| *bytes > 0);
+            let parts = Vec::from_iter(parts.map(|(bytes, state)| format!("{} {state}", Bytes(*bytes))));
+            format!("Its own stream had {} free, while {}.", Bytes(own), parts.join(", and "))
+        }
+        Reason::Fragmentation => format!(
+            "Its own stream had {} free, but the largest piece was {}.",
+            Bytes(own), Bytes(largest)
+        ),
+        Reason::Unknown if device < segment_for(requested) => format!(
+            "The device had enough for the request, but not for the segment of {} that PyTorch would put it in.",
+            Bytes(segment_for(requested))
+        ),
+        Reason::Unknown => "The device alone had enough. That points to a memory fraction \
+            (torch.cuda.set_per_process_memory_fraction), or to another process that held memory just then.".into(),
+    }];
+    if private > 0 {
+        let enough = room.lost_to_private(requested);
+        facts.push(format!(
+            "{} was idle in a private pool, such as a CUDA graph's, which serves no other request{}.",
+            Bytes(private),
+            if enough { ". That would have been enough: drop the graph, or let graphs share one pool" } else { "" }
+        ));
+    }
+    facts
+}
+
+/// What PyTorch, with its default settings, asks the driver for.
+fn segment_for(requested: u64) -> u64 {
+    const MIB: u64 = 1 << 20;
+    match requested {
+        ..=MIB => 2 * MIB,
+        _ if requested < 10 * MIB => 20 * MIB,
+        _ => requested.checked_next_multiple_of(2 * MIB).unwrap_or(u64::MAX),
+    }
+}
+
+fn size(bytes: u64) -> String {
+    Bytes(bytes).to_string()
+}
+
+fn counted(count: u64, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+/// A frame is the user's text: it keeps its end, which says most, and cannot steer a terminal.
+fn shown(origin: &Origin) -> String {
+    let text = origin.to_string();
+    let extra = text.chars().count().saturating_sub(FRAME);
+    let mut shown = String::from(if extra > 0 { "..." } else { "" });
+    for c in text.chars().skip(extra) {
+        let reorders = matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+        if c.is_control() || reorders { shown.extend(c.escape_default()) } else { shown.push(c) }
+    }
+    shown
+}
