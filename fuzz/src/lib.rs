@@ -12,7 +12,7 @@ use fencepool_testkit::drive;
 pub use fencepool_testkit::drive::buffers;
 use fencepool_testkit::op::{self, Setup};
 pub use kernel::{free_list, notification};
-pub use readers::{csv, profiler, snapshot};
+pub use readers::{csv, profiler, rmm, snapshot, viewer};
 
 /// The bits of a setup's flags that [`Setup::decode`] leaves alone.
 fn mode(input: &[u8]) -> u8 {
@@ -74,5 +74,5 @@ mod the_corpus_passes {
         )*};
     }
 
-    corpora!(free_list notification range pool buffers csv snapshot profiler);
+    corpora!(free_list notification range pool buffers csv snapshot profiler rmm viewer);
 }

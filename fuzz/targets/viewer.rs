@@ -1,0 +1,3 @@
+//! See [`fencepool_fuzz::viewer`].
+#![cfg_attr(fuzzing, no_main)]
+fencepool_fuzz::target!(viewer);
