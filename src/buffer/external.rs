@@ -4,26 +4,20 @@ use std::sync::{Arc, Weak};
 
 use crate::backend::Slab;
 use crate::pool::Site;
-use crate::sync::shim::Ordering::{Acquire, Release};
-use crate::sync::shim::{AtomicBool, Mutex};
+use crate::sync::Job;
+use crate::sync::shim::Mutex;
 use crate::timeline::{Frontier, Table, Tally};
-use crate::{Deadline, Error, Notification, Os, Properties, Result};
+use crate::{Deadline, Error, Properties, Result};
 
 pub struct External {
     pub slab: Slab,
     pub properties: Properties,
     /// The release job keeps the device, so that the last buffer does not take it down (promise 6).
     pub site: Weak<Site>,
-    releaser: Arc<Notification<Os>>,
-    end: Arc<End>,
-}
-
-/// Made along with the buffer, so that its release has only to fill it in (promise 6).
-#[derive(Default)]
-struct End {
-    is_set: AtomicBool,
-    /// The release takes the lock before it sets the flag, and the job after: neither waits.
-    death: Mutex<Frontier>,
+    releaser: Job,
+    /// Made along with the buffer, so that its release has only to fill it in (promise 6). The
+    /// release takes the lock before it posts the job, and the job after: neither waits.
+    death: Arc<Mutex<Frontier>>,
 }
 
 impl External {
@@ -32,45 +26,39 @@ impl External {
         (slab, properties): (Slab, Properties),
         done: impl FnOnce(Result<()>) + Send + 'static,
     ) -> Result<Self> {
-        let end = Arc::<End>::default();
-        let (theirs, device) = (end.clone(), site.clone());
-        // Acquire: pairs with `release`.
-        let death = move || theirs.is_set.load(Acquire).then(|| theirs.death.lock().clone());
-        defer(site, death, move |result| {
+        let death = Arc::<Mutex<Frontier>>::default();
+        let (theirs, device) = (death.clone(), site.clone());
+        let done = move |result| {
             done(result);
             drop(device);
-        })?;
-        let releaser = site.releaser.notification.clone();
-        Ok(Self { slab, properties, site: Arc::downgrade(site), releaser, end })
+        };
+        let releaser = defer(move || theirs.lock().clone(), done)?;
+        Ok(Self { slab, properties, site: Arc::downgrade(site), releaser, death })
     }
 
     pub(super) fn release(&self, death: Frontier) {
-        *self.end.death.lock() = death;
-        // Release: pairs with the job in `new`.
-        self.end.is_set.store(true, Release);
-        self.releaser.signal();
+        *self.death.lock() = death;
+        self.releaser.post();
     }
 }
 
-/// Calls `done` on the device's release thread, once `death` gives a frontier and each point of
-/// that has completed or failed. It gets the first failure.
+/// A job that calls `done`, once it has been posted and each point that `death` then gives has
+/// completed or failed. `done` gets the first failure.
 pub fn defer(
-    site: &Site,
-    death: impl Fn() -> Option<Frontier> + Send + 'static,
+    death: impl Fn() -> Frontier + Send + 'static,
     done: impl FnOnce(Result<()>) + Send + 'static,
-) -> Result<()> {
-    let (notification, mut done) = (site.releaser.notification.clone(), Some(done));
-    site.releaser.add(move || {
-        let Some(death) = death() else { return Some(Deadline::NEVER) };
+) -> Result<Job> {
+    let mut done = Some(done);
+    Job::new(move |job| {
         let mut result = Ok(());
-        for point in death.points() {
+        for point in death().points() {
             let Some(slot) = Table::slot(point.timeline()) else {
                 result = Err(Error::invalid("nobody can signal this timeline"));
                 continue;
             };
             match slot.reached(point.epoch()) {
                 Ok(false) => {
-                    slot.watch(point.epoch(), &notification);
+                    slot.post_when(point.epoch(), job);
                     slot.driver().inspect(|driver| driver.arm(point.epoch(), &Tally::default()));
                     return Some(Deadline::NEVER);
                 }

@@ -58,8 +58,8 @@ impl Queue {
     /// Makes a buffer of memory from elsewhere, whose home is this queue. No budget counts it.
     ///
     /// `release` is called once, after the last handle has gone and all work that uses the buffer
-    /// has completed. It runs on the device's thread `fencepool-release`, which lives while any such
-    /// call is due, and it may call this library. If some of that work failed, it gets the error.
+    /// has completed. It runs on one of the library's helper threads, where it may block and may
+    /// call this library. If some of that work failed, it gets the error.
     ///
     /// # Errors
     ///

@@ -53,9 +53,9 @@ impl Queue {
     /// executor. Dropping the future loses nothing, since only the poll that ends it takes memory.
     ///
     /// The pool's time-out starts at the first poll. A poll may call the driver, to grow the pool.
-    /// The waker is called by the pool's thread `fencepool-alloc`, which lives while any such request
-    /// waits. In a [fair](crate::PoolBuilder::fair) pool, a future that is no longer polled keeps its
-    /// place in the line until it is dropped.
+    /// The waker is called by a helper thread, which lives while any such request waits. In a
+    /// [fair](crate::PoolBuilder::fair) pool, a future that is no longer polled keeps its place in
+    /// the line until it is dropped.
     ///
     /// # Errors
     ///

@@ -151,7 +151,7 @@ impl<'a> Enqueue<'a> {
     /// [`Memory::free_foreign`](crate::backend::Memory::free_foreign) of the memory with
     /// `properties`, once this queue's work so far and the wait list have completed.
     ///
-    /// `done` is then told the driver's answer, on the device's thread `fencepool-release`. If the
+    /// `done` is then told the driver's answer, on one of the library's helper threads. If the
     /// work fails, it is told that, and the memory is not freed.
     ///
     /// # Errors
@@ -191,8 +191,9 @@ impl<'a> Enqueue<'a> {
             // SAFETY: the caller's, and the work has completed.
             done(completed.and_then(|()| unsafe { memory.free_foreign(address) }));
         };
-        defer(site, move || Some(death.clone()), free)
-            .inspect_err(|_| _ = site.foreign.lock().remove(&address))?;
+        defer(move || death.clone(), free)
+            .inspect_err(|_| _ = site.foreign.lock().remove(&address))?
+            .post();
         self.finish()
     }
 

@@ -194,7 +194,7 @@ impl Track {
         state.stream.as_deref().map_or(Ok(()), enqueue)?;
         let mut known = Frontier::clone(&self.known());
         known.join(after);
-        Table.prune(&mut known);
+        Table::condense(&mut known);
         *self.known.lock() = Arc::new(known);
         drop(state);
         // A request that is blocked on this queue may now dominate what it needs.
@@ -238,6 +238,7 @@ impl Track {
     /// Closes the last epoch and opens no other, so that a buffer which outlives the queue is freed
     /// in that one. The slot is handed on when it completes.
     pub fn retire(&self) {
+        Table::depart(self.timeline);
         let mut state = self.state.lock();
         let last = self.close(&mut state, false);
         self.poll_locked(&mut state);

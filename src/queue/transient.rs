@@ -35,9 +35,9 @@ impl Queue {
     /// its memory through its [`handle`](Buffer::handle). It is used and freed like any other.
     ///
     /// If there is no room, the queue is parked here until there is, while the caller goes on to
-    /// enqueue more, the frees that make the room among it. The pool's thread `fencepool-alloc`
-    /// waits for that, and lives while any request does. The pool's time-out starts when the queue
-    /// has got this far. If the allocation then fails, the queue fails with its error.
+    /// enqueue more, the frees that make the room among it. A helper thread waits for that, and
+    /// lives while any request does. The pool's time-out starts when the queue has got this far. If
+    /// the allocation then fails, the queue fails with its error.
     ///
     /// ```
     /// use fencepool::{Deadline, Device, Pool};

@@ -1,7 +1,7 @@
 //! The kernel: a futex notification, lock-free lists, and what they need from the platform.
 
 #[cfg(feature = "std")]
-mod dispatcher;
+pub mod dispatcher;
 mod free_list;
 mod inbox;
 mod locked;
@@ -18,6 +18,8 @@ mod registry;
 #[cfg(feature = "std")]
 mod segments;
 pub mod shim;
+#[cfg(feature = "std")]
+mod sleepers;
 #[cfg(all(test, feature = "std", not(loom)))]
 mod tests;
 
@@ -34,7 +36,8 @@ pub use platform::{Deadline, Lock, Platform};
 pub use segments::Segments;
 #[cfg(feature = "std")]
 pub use {
-    dispatcher::Dispatcher,
+    dispatcher::{Dispatcher, Job},
     published::{Published, pin},
     registry::Registry,
+    sleepers::Sleepers,
 };

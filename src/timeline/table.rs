@@ -1,12 +1,30 @@
-//! The process's timelines. One table serves every device, so a point means the same to every pool.
+//! The process's timelines, and what becomes of them.
+//!
+//! No device can own this table. A [`Point`] is a plain value that any pool accepts, and
+//! `Semaphore::new` makes a timeline with no device at all.
+//!
+//! Nor can anything tell when the last copy of a point has gone. So an id is handed on only if every
+//! point that names it has completed, which stays true under the next tenant. A timeline that fails
+//! with some point outstanding keeps its id for good, and its slot, which says how far it got.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::{Completed, Driver, Point, Progress, Slot, Timeline};
+use super::{Completed, Driver, Frontier, Point, Progress, Slot, Timeline};
 use crate::sync::Segments;
 use crate::sync::shim::Ordering::Relaxed;
-use crate::sync::shim::{Mutex, Padded, global};
+use crate::sync::shim::{AtomicU32, FULL_SIZE, Mutex, Padded, global};
 use crate::{Deadline, Error, ErrorKind, Result};
+
+/// How many timelines that have failed and gone keep the cause, for the events and buffers that
+/// outlive them. An error's text has no limit, so this is what bounds the memory.
+const CAUSES_KEPT: usize = if FULL_SIZE { 256 } else { 0 };
+/// How many timelines that have no handle any more a queue remembers being ordered after. Each costs
+/// time in every later wait, and the older it is, the less memory is left that it could unlock.
+const DEPARTED_KEPT: usize = 32;
+/// A semaphore's slot is not handed on beyond this epoch, which leaves the next nearly all its values
+/// exact.
+const WORN_OUT: u64 = 1 << 48;
 
 /// A slot keeps its kind for ever, and the id shows it: queues are even, semaphores odd.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,9 +43,19 @@ impl Timeline {
 
 #[derive(Default)]
 struct Slots {
-    slots: Segments<Padded<Slot>>,
+    /// One array for each kind, so that the ids which one has used up cost the other nothing.
+    slots: [Segments<Slot>; 2],
+    /// The rest is written, and stays off the lines that every reader of progress needs.
+    tenancy: Padded<Mutex<Tenancy>>,
+    departures: Padded<AtomicU32>,
+}
+
+#[derive(Default)]
+struct Tenancy {
     /// For each kind: how many slots it has had, and those that are vacant.
-    vacancies: Mutex<[(u32, Vec<Timeline>); 2]>,
+    vacancies: [(u32, Vec<Timeline>); 2],
+    /// The slots that will have no other tenant and have not been shrunk yet, oldest first.
+    retired: VecDeque<&'static Slot>,
 }
 
 global!(SLOTS: Slots = Slots::default());
@@ -37,8 +65,8 @@ pub struct Table;
 
 impl Table {
     pub fn claim(kind: Kind) -> Result<(Timeline, &'static Slot)> {
-        let mut vacancies = SLOTS.vacancies.lock();
-        let (made, vacant) = &mut vacancies[kind as usize];
+        let mut tenancy = SLOTS.tenancy.0.lock();
+        let (made, vacant) = &mut tenancy.vacancies[kind as usize];
         let timeline = match vacant.pop() {
             Some(timeline) => timeline,
             None if *made < 1 << 30 => {
@@ -47,18 +75,54 @@ impl Table {
             }
             None => return Err(Error::fixed(ErrorKind::OutOfMemory, "too many timelines")),
         };
-        let slot = &SLOTS.slots.get_or_grow(timeline.0 - Timeline::OWN).0;
+        let slot = SLOTS.slots[kind as usize].get_or_grow((timeline.0 - Timeline::OWN) / 2);
         slot.begin();
         Ok((timeline, slot))
     }
 
-    /// Hands a slot on. Every epoch that anything names on it must have completed. One that has
-    /// failed keeps its tenant, so that the failure stays visible.
+    /// Notes that a timeline has lost its last handle. Its work may still be under way.
+    pub fn depart(timeline: Timeline) {
+        let number = SLOTS.departures.0.fetch_add(1, Relaxed).wrapping_add(1);
+        Self::slot(timeline).inspect(|slot| slot.departure.store(number.max(1), Relaxed));
+    }
+
+    /// Ends a tenancy. Every epoch that anything names must have completed, or the slot have failed.
     pub fn vacate(timeline: Timeline) {
         let (Some(kind), Some(slot)) = (timeline.kind(), Self::slot(timeline)) else { return };
-        slot.set_driver(None);
-        if !slot.completed.has_failed() {
-            SLOTS.vacancies.lock()[kind as usize].1.push(timeline);
+        slot.end();
+        let is_worn_out = kind == Kind::Semaphore && slot.completed.epoch() >= WORN_OUT;
+        let is_reusable = !slot.completed.has_failed() && !is_worn_out;
+        let mut tenancy = SLOTS.tenancy.0.lock();
+        if is_reusable {
+            return tenancy.vacancies[kind as usize].1.push(timeline);
+        }
+        tenancy.retired.push_back(slot);
+        let oldest = (tenancy.retired.len() > CAUSES_KEPT).then(|| tenancy.retired.pop_front());
+        drop(tenancy);
+        oldest.flatten().inspect(|slot| slot.shrink());
+    }
+
+    /// Keeps what somebody is known to be ordered after from growing with every timeline that has
+    /// come and gone. It drops the points that have completed, and those on departed timelines but
+    /// for the latest. To know less is only stricter, so this is never for a death frontier.
+    ///
+    /// A semaphore's point stays while it is gated, since that is how a queue knows of the gate.
+    pub fn condense(known: &mut Frontier) {
+        Self.prune(known);
+        if known.points().len() <= DEPARTED_KEPT {
+            return;
+        }
+        let now = SLOTS.departures.0.load(Relaxed);
+        let age = |point: Point| {
+            let departure = Self::slot(point.timeline())?.departure.load(Relaxed);
+            let is_gate = point.timeline().kind() == Some(Kind::Semaphore) && Self.is_gated(point);
+            // One that has departed since `now` was read comes out negative, and so the youngest.
+            (departure != 0 && !is_gate).then(|| now.wrapping_sub(departure).cast_signed())
+        };
+        let mut ages: Vec<_> = known.points().iter().filter_map(|&point| age(point)).collect();
+        if ages.len() > DEPARTED_KEPT {
+            let too_old = *ages.select_nth_unstable(DEPARTED_KEPT).1;
+            known.rewrite(|point| if age(point) >= Some(too_old) { 0 } else { point.epoch() });
         }
     }
 
@@ -74,8 +138,7 @@ impl Table {
 
     #[inline]
     pub fn slot(timeline: Timeline) -> Option<&'static Slot> {
-        timeline.kind()?;
-        SLOTS.slots.get(timeline.0 - Timeline::OWN).map(|slot| &slot.0)
+        SLOTS.slots[timeline.kind()? as usize].get((timeline.0 - Timeline::OWN) / 2)
     }
 }
 

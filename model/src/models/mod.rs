@@ -33,6 +33,7 @@ mod arena;
 mod blocking;
 mod budget;
 mod checker;
+mod dispatcher;
 mod free_list;
 mod kernel;
 mod lookup;
@@ -40,6 +41,7 @@ mod notification;
 mod progress;
 mod queue;
 mod semaphore;
+mod sleepers;
 mod withheld;
 
 subjects! {
@@ -47,6 +49,8 @@ subjects! {
     free_list
     notification
     kernel
+    sleepers
+    dispatcher
     progress
     arena
     queue

@@ -12,8 +12,9 @@ use super::device::Device;
 use super::driver::{Handle, Word};
 use super::process;
 use crate::backend::Completion;
+use crate::sync::dispatcher;
 use crate::sync::shim::Ordering::{Relaxed, Release};
-use crate::sync::shim::{AtomicU64, Mutex, global, thread};
+use crate::sync::shim::{AtomicU64, Mutex, global};
 use crate::{Error, ErrorKind, Result};
 
 type Job = Box<dyn FnOnce() -> Result<()> + Send>;
@@ -118,7 +119,7 @@ impl Drop for Hold {
         holds.count -= 1;
         if holds.count == 0 && !holds.deferred.is_empty() {
             // If no thread can be had, the jobs wait for the end of the next hold.
-            let _ = thread::Builder::new().name("fencepool-free".into()).spawn(run_deferred);
+            let _ = dispatcher::spawn(run_deferred);
         }
     }
 }

@@ -11,17 +11,21 @@ use std::{fmt, mem};
 
 use crate::backend::stream::tell;
 use crate::backend::{Completion, Marker};
+use crate::sync::dispatcher;
 use crate::sync::shim::Ordering::Relaxed;
-use crate::sync::shim::{AtomicU64, Mutex, thread};
-use crate::{Deadline, Error, ErrorKind, Notification, Os, Platform, Result};
+use crate::sync::shim::{AtomicU64, Mutex};
+use crate::{Deadline, Notification, Os, Platform, Result};
 
 /// The pause is this fraction of the time since anything happened, so a wake-up is late by about
 /// 6% of the wait. It stays within these bounds, in nanoseconds.
 const FRACTION: u64 = 16;
 const SHORTEST_PAUSE: u64 = 50_000;
 const LONGEST_PAUSE: u64 = 10_000_000;
+/// How long it keeps its thread with nothing to watch, so that a loop of waits does not start one for
+/// each.
+const LINGER: u64 = 1_000_000_000;
 
-/// Starts its thread on first use. The thread ends once this is dropped and it has told everyone.
+/// Takes one of the dispatcher's threads while there is something to watch.
 #[derive(Default)]
 pub struct Monitor(Arc<Shared>);
 
@@ -63,11 +67,9 @@ impl Monitor {
         let mut state = self.0.state.lock();
         if !state.started {
             let shared = self.0.clone();
-            let builder = thread::Builder::new().name("fencepool-monitor".into());
-            if let Err(cause) = builder.spawn(move || shared.run()) {
+            if let Err(error) = dispatcher::spawn(move || shared.run()) {
                 drop(state);
-                let text = format!("cannot start the thread that watches the device: {cause}");
-                return done(Err(Error::new(ErrorKind::Failed, text)));
+                return done(Err(error));
             }
             state.started = true;
         }
@@ -95,15 +97,20 @@ impl Shared {
                 news |= poll(watches);
                 !watches.is_empty()
             });
-            let deadline = match (streams.is_empty(), dropped) {
-                (true, true) => return,
-                (true, false) => Deadline::NEVER,
-                (false, _) => {
-                    let now = Os::now();
-                    last_news = if news { now } else { last_news };
-                    let pause = (now - last_news) / FRACTION;
-                    Deadline::at(now + pause.clamp(SHORTEST_PAUSE, LONGEST_PAUSE))
+            let now = Os::now();
+            last_news = if news { now } else { last_news };
+            let deadline = if !streams.is_empty() {
+                let pause = (now - last_news) / FRACTION;
+                Deadline::at(now + pause.clamp(SHORTEST_PAUSE, LONGEST_PAUSE))
+            } else if !dropped && now < last_news + LINGER {
+                Deadline::at(last_news + LINGER)
+            } else {
+                let mut state = self.state.lock();
+                state.started = !state.arrivals.is_empty();
+                if !state.started {
+                    return;
                 }
+                Deadline::NOW
             };
             self.changed.wait_for_token(token, deadline);
         }

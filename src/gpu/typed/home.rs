@@ -2,7 +2,7 @@
 //!
 //! cudarc needs a buffer to own its stream, and dropping the last reference to a stream or a queue
 //! calls the driver, which a buffer's drop must not do (promise 6). So when a queue is dropped
-//! before its buffers, a thread takes over the last reference.
+//! before its buffers, a job takes over the last reference.
 
 use std::mem::ManuallyDrop;
 use std::ops::Deref;
@@ -11,9 +11,9 @@ use std::sync::{Arc, OnceLock};
 use cudarc::driver::CudaStream;
 
 use super::lent::Lenders;
-use crate::sync::shim::Ordering::{Acquire, Release};
-use crate::sync::shim::{AtomicBool, Mutex, global, thread};
-use crate::{Deadline, Notification, Os, Queue};
+use crate::Queue;
+use crate::sync::Job;
+use crate::sync::shim::{Mutex, global};
 
 // The queues that users have, so that a stream which cudarc lends can be traced to its queue.
 global!(OPEN: Mutex<Vec<Arc<Stay>>> = Mutex::default());
@@ -29,13 +29,7 @@ pub struct Home {
 #[derive(Debug)]
 pub struct Stay {
     home: ManuallyDrop<Arc<Home>>,
-    closer: OnceLock<Arc<Closer>>,
-}
-
-#[derive(Debug, Default)]
-struct Closer {
-    vacated: AtomicBool,
-    changed: Notification<Os>,
+    closer: OnceLock<Job>,
 }
 
 impl Stay {
@@ -58,17 +52,13 @@ impl Stay {
         if Arc::strong_count(&self) == 1 {
             return;
         }
-        let (home, closer) =
-            (Arc::clone(&self.home), self.closer.get_or_init(Arc::default).clone());
-        let home = ManuallyDrop::new(home);
         // If there is no thread to be had, the queue is leaked.
-        let _ = thread::Builder::new().name("fencepool-close".into()).spawn(move || {
-            // Acquire: pairs with the store in `drop`, after which this is the last reference.
-            closer
-                .changed
-                .wait_until(Deadline::NEVER, || closer.vacated.load(Acquire).then_some(()));
-            drop(ManuallyDrop::into_inner(home));
+        let mut home = ManuallyDrop::new(Some(Arc::clone(&self.home)));
+        let closer = Job::new(move |_| {
+            drop(home.take());
+            None
         });
+        _ = closer.map(|closer| self.closer.set(closer));
     }
 }
 
@@ -84,10 +74,7 @@ impl Drop for Stay {
     fn drop(&mut self) {
         // SAFETY: it is not used again.
         unsafe { ManuallyDrop::drop(&mut self.home) };
-        if let Some(closer) = self.closer.get() {
-            // Release: pairs with the load in `close`.
-            closer.vacated.store(true, Release);
-            closer.changed.signal();
-        }
+        // Only now, so that the job's reference is the last.
+        self.closer.get().inspect(|closer| closer.post());
     }
 }

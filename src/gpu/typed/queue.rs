@@ -29,8 +29,8 @@ use crate::{Buffer, Error, ErrorKind, Pool, Queue, Request, Result};
 /// # Ok(()) }
 /// ```
 ///
-/// If it is dropped before buffers that it allocated or used, a thread named `fencepool-close`
-/// keeps the stream until the last of them has gone.
+/// If it is dropped before buffers that it allocated or used, a helper thread keeps the stream until
+/// the last of them has gone.
 #[derive(Debug)]
 pub struct CudaQueue(ManuallyDrop<Arc<Stay>>);
 

@@ -7,8 +7,8 @@ use super::blocking::Turn;
 use super::part::{Blocks, Shape};
 use super::shrink::is_timeout;
 use super::{Core, Device, Footprint, Part, PoolBuilder, Requester};
+use crate::sync::dispatcher;
 use crate::sync::shim::Ordering::Relaxed;
-use crate::sync::shim::thread;
 use crate::{Capabilities, Deadline, Error, ErrorKind, Frontier, Notification, Os, Outcome};
 use crate::{Request, Reservation, Result, Stats};
 
@@ -18,8 +18,8 @@ use crate::{Request, Reservation, Result, Stats};
 /// calls [`acquire`](Self::acquire) or [`allocate`](Self::allocate) with a [`Frontier`].
 ///
 /// When the last clone and the last of its queues have gone, the pool closes. If buffers or work
-/// are still outstanding then, a thread named `fencepool-close` waits for them and gives the memory
-/// back, so that neither this drop nor a buffer's has to wait.
+/// are still outstanding then, a helper thread waits for them and gives the memory back, so that
+/// neither this drop nor a buffer's has to wait.
 #[derive(Clone)]
 pub struct Pool {
     pub(crate) core: Arc<Core>,
@@ -28,23 +28,22 @@ pub struct Pool {
     _closer: Arc<Closer>,
 }
 
-struct Closer(Arc<Core>);
+struct Closer(Option<Arc<Core>>);
 
 impl Drop for Closer {
     fn drop(&mut self) {
-        if self.0.close(Deadline::NOW).is_err_and(|error| is_timeout(&error)) {
-            let core = self.0.clone();
-            let closer = thread::Builder::new().name("fencepool-close".into()).spawn(move || {
+        let Some(core) = self.0.take() else { return };
+        if core.close(Deadline::NOW).is_err_and(|error| is_timeout(&error)) {
+            // Buffers point into it, so it has to stay if no thread can be had.
+            let core = std::mem::ManuallyDrop::new(core);
+            _ = dispatcher::spawn(move || {
+                let core = std::mem::ManuallyDrop::into_inner(core);
                 // Whatever the answer, no reservation is live, and nobody is left to tell.
                 let _ = core.close(Deadline::NEVER);
                 core.pins.drain();
             });
-            if closer.is_err() {
-                // Buffers point into it, so it has to stay.
-                std::mem::forget(self.0.clone());
-            }
         } else {
-            self.0.pins.drain();
+            core.pins.drain();
         }
     }
 }
@@ -61,7 +60,7 @@ impl Pool {
             Shape::Blocks(blocks) => Some(blocks.clone()),
             Shape::Heap(_) => None,
         });
-        Self { _closer: Arc::new(Closer(core.clone())), first, core }
+        Self { _closer: Arc::new(Closer(Some(core.clone()))), first, core }
     }
 
     /// Tries once, for a requester that is ordered after `requester`. It never waits for memory.

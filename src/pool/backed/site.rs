@@ -9,14 +9,12 @@ use super::Part;
 use crate::Result;
 use crate::backend::{Backend, Slab};
 use crate::sync::shim::{AtomicU64, Mutex};
-use crate::sync::{Dispatcher, Published, Registry, pin};
+use crate::sync::{Published, Registry, pin};
 
 pub struct Site {
     pub backend: Arc<dyn Backend>,
     /// The buffers that are held by address.
     pub raw: Registry<dyn Any + Send + Sync>,
-    /// Runs what has to wait for a frontier and then call the user or the driver.
-    pub releaser: Arc<Dispatcher>,
     /// Foreign pointers that have been freed, and are waiting for their frontier.
     pub foreign: Mutex<BTreeSet<u64>>,
     /// Counts transient buffers.
@@ -37,7 +35,6 @@ impl Site {
         Arc::new(Self {
             backend,
             raw: Registry::default(),
-            releaser: Dispatcher::new("fencepool-release", Arc::default()),
             foreign: Mutex::default(),
             generations: AtomicU64::default(),
             slabs: Mutex::default(),

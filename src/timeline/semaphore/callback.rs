@@ -1,7 +1,7 @@
 //! Waits that end in a call.
 
+use super::alarm::Alarm;
 use super::shared::{Key, TIMED_OUT};
-use super::timer::Alarm;
 use super::{Compatibility, Role, Timepoint, Waiter};
 use crate::Result;
 use crate::sync::{Deadline, Os};
@@ -21,13 +21,13 @@ impl Timepoint {
     /// the library, and if it panics, nobody else is affected. It holds that thread up, so it must
     /// not block on something that only that thread can bring about.
     ///
-    /// Deadlines are kept by one thread, `fencepool-timer`, which runs only while some callback or
-    /// future has one.
+    /// Deadlines are kept by the library's helper threads, which run only while they are needed. A
+    /// callback that blocks there holds up no other deadline.
     ///
     /// # Errors
     ///
     /// [`Invalid`](crate::ErrorKind::Invalid) without [`HOST_WAIT`](Compatibility::HOST_WAIT), or
-    /// [`Failed`](crate::ErrorKind::Failed) if the thread cannot start. `callback` is not called.
+    /// [`Failed`](crate::ErrorKind::Failed) if no thread can start. `callback` is not called.
     pub fn on_reached(
         &self,
         deadline: Deadline,
@@ -37,15 +37,16 @@ impl Timepoint {
         let is_over = !matches!(self.is_reached(), Ok(false));
         let passed = deadline.has_passed::<Os>();
         let timed = deadline != Deadline::NEVER && !is_over && !passed;
-        let alarm = timed.then(|| Alarm::new(deadline)).transpose()?;
-        let id = alarm.as_ref().map(Alarm::id);
+        let key = self.shared.new_key(self.value);
+        let alarm = timed.then(|| Alarm::new(&self.shared, key)).transpose()?;
+        let job = alarm.as_ref().map(Alarm::job);
         let waiter = Waiter::new(Role::Callback, move |outcome| {
             drop(alarm);
             callback(outcome);
         });
-        let key = self.shared.register(self.value, waiter);
-        match (key, id) {
-            (Some(key), Some(id)) => Alarm::set(id, &self.shared, key),
+        let key = self.shared.register_as(key, waiter);
+        match (key, job) {
+            (Some(_), Some(job)) => job.post_at(deadline),
             (Some(key), None) if passed => _ = self.shared.cut_short(key, TIMED_OUT),
             _ => {}
         }

@@ -25,7 +25,8 @@ struct Export {
     key: Key,
 }
 
-// The exports that may be waiting, and how many the last sweep left.
+// The exports that may be waiting, and how many the last sweep left. It is the process's, as the
+// limit on descriptors is: an export of one semaphore gives back those of another.
 global!(EXPORTS: Mutex<(Vec<Export>, usize)> = Mutex::default());
 
 impl Timepoint {

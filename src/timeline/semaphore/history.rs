@@ -19,7 +19,7 @@ impl History {
         }
         if let Some((_, earlier)) = self.0.back() {
             frontier.join(earlier);
-            Table.prune(&mut frontier);
+            Table::condense(&mut frontier);
         }
         // The next entry stands in for the oldest. Its signal has taken effect too, so whoever asks
         // from now on is ordered after it.

@@ -1,7 +1,9 @@
 //! A file descriptor as a signal, and the thread that watches for it.
 //!
-//! An import belongs to its semaphore's list of submitted signals, and the imports own the thread
-//! between them. Each event is delivered once, and whoever finds that it came too early asks again.
+//! An import belongs to its semaphore's list of submitted signals, and the imports own the watcher
+//! between them: one of the dispatcher's threads, in `epoll`. There is one for the process, since a
+//! semaphore needs no device. Each event is delivered once, and whoever finds that it came too early
+//! asks again.
 
 use std::collections::HashMap;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
@@ -13,7 +15,8 @@ use rustix::fs::{OFlags, fcntl_getfl};
 use rustix::io::{Errno, fcntl_dupfd_cloexec, ioctl_fionread, retry_on_intr};
 
 use super::{Compatibility, Promise, Semaphore, Shared};
-use crate::sync::shim::{Mutex, global, thread};
+use crate::sync::dispatcher::{self, Job};
+use crate::sync::shim::{Mutex, global};
 use crate::{Error, ErrorKind, Result};
 
 const ONCE_READABLE: EventFlags = EventFlags::IN.union(EventFlags::ONESHOT);
@@ -29,7 +32,7 @@ impl Semaphore {
     /// only.
     ///
     /// The descriptor is duplicated and never read. Nobody else should read it until the value is
-    /// reached. One thread, `fencepool-fd`, watches all imports, and runs only while there are some.
+    /// reached. One helper thread watches all imports, and only while there are some.
     ///
     /// # Errors
     ///
@@ -120,6 +123,17 @@ struct Signal {
 }
 
 impl Signal {
+    /// A report runs callbacks, which must not keep the watcher from the other imports. It does that
+    /// itself only if there is no other thread to be had.
+    fn check_elsewhere(&self) {
+        let signal = self.clone();
+        let job = Job::new(move |_| {
+            signal.check();
+            None
+        });
+        job.map_or_else(|_| self.check(), Job::post);
+    }
+
     /// Reports it if it has ended, and otherwise asks for the next event.
     fn check(&self) {
         let Some(import) = self.import.upgrade() else { return };
@@ -172,8 +186,7 @@ impl Watcher {
         epoll::add(&epoll, &stop, EventData::new_u64(STOP), EventFlags::IN)?;
         let watched = Arc::new(Watched { epoll, stop, signals: Mutex::default() });
         let watcher = Arc::new(Self(watched.clone()));
-        let thread = thread::Builder::new().name("fencepool-fd".into());
-        thread.spawn(move || watched.serve()).map_err(|_| Errno::AGAIN)?;
+        dispatcher::spawn(move || watched.serve()).map_err(|_| Errno::AGAIN)?;
         Ok(watcher)
     }
 }
@@ -195,7 +208,7 @@ impl Watched {
                     return;
                 }
                 let signal = self.signals.lock().get(&token).cloned();
-                signal.inspect(Signal::check);
+                signal.inspect(Signal::check_elsewhere);
             }
         }
     }

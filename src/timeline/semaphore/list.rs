@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::shared::TIMED_OUT;
 use super::{Compatibility, Role, Timepoint, Waiter};
+use crate::sync::shim::Mutex;
 use crate::sync::{Deadline, Notification, Os};
 use crate::{Error, Result};
 
@@ -54,7 +55,7 @@ impl Timepoints {
     ///
     /// As for [`Timepoint::wait`], as soon as any entry fails.
     pub fn wait_all(&self, deadline: Deadline) -> Result<()> {
-        self.wait(deadline, |count, _| (count == self.len()).then_some(()))
+        self.wait(self.len(), deadline).map(drop)
     }
 
     /// Blocks until some entry has been reached, and returns the index of the first that has.
@@ -67,15 +68,11 @@ impl Timepoints {
         if self.is_empty() {
             return Err(Error::invalid("a wait for any of no timepoints could never end"));
         }
-        self.wait(deadline, |_, first| first)
+        self.wait(1, deadline)
     }
 
-    /// `enough` is given how many entries have been reached, and the first of them.
-    fn wait<T>(
-        &self,
-        deadline: Deadline,
-        enough: impl Fn(usize, Option<usize>) -> Option<T>,
-    ) -> Result<T> {
+    /// Blocks until `needed` entries have been reached, and returns the index of the first.
+    fn wait(&self, needed: usize, deadline: Deadline) -> Result<usize> {
         for entry in self {
             entry.shared.compatibility.require(Compatibility::HOST_WAIT)?;
             entry.shared.poll();
@@ -89,25 +86,53 @@ impl Timepoints {
                     Err(error) => return Some(Err(error)),
                 }
             }
-            enough(count, first).map(Ok)
+            (count >= needed).then_some(Ok(first.unwrap_or(0)))
         };
         if let Some(outcome) = check() {
             return outcome;
         }
-        let changed = Arc::new(Notification::<Os>::new());
+        // A check reads the whole list, so the thread is woken only for one that will end the wait.
+        let countdown = Arc::new(Countdown::new(needed));
         let mut keys = Vec::with_capacity(2 * self.len());
         for entry in self {
-            // The second hears of a failure that comes after the entry has been reached.
-            for value in [entry.value, u64::MAX] {
-                let changed = changed.clone();
-                let waiter = Waiter::new(Role::Wake, move |_| changed.signal());
-                let key = entry.shared.register(value, waiter);
-                keys.extend(key.map(|key| (entry, key)));
+            let (first, second, same) = (countdown.clone(), countdown.clone(), entry.clone());
+            let reached = Waiter::new(Role::Wake, move |outcome| first.count(outcome));
+            // This one hears of a failure that comes after the entry has been reached.
+            let failed_later = Waiter::new(Role::Wake, move |_| {
+                if same.shared.observe(same.value).is_err() {
+                    second.ended.signal();
+                }
+            });
+            for (value, waiter) in [(entry.value, reached), (u64::MAX, failed_later)] {
+                keys.extend(entry.shared.register(value, waiter).map(|key| (entry, key)));
             }
         }
-        let outcome = changed.wait_until(deadline, check);
+        let outcome = countdown.ended.wait_until(deadline, check);
         keys.into_iter().for_each(|(entry, key)| drop(entry.shared.withdraw(key)));
         outcome.unwrap_or(Err(TIMED_OUT))
+    }
+}
+
+/// Wakes the thread that waits for a list, when enough entries have been reached or one has failed.
+struct Countdown {
+    /// Its lock also carries each signal to whoever counts the last.
+    left: Mutex<usize>,
+    ended: Notification<Os>,
+}
+
+impl Countdown {
+    fn new(needed: usize) -> Self {
+        Self { left: Mutex::new(needed), ended: Notification::new() }
+    }
+
+    fn count(&self, outcome: Result<()>) {
+        let mut left = self.left.lock();
+        *left = outcome.map_or(0, |()| left.saturating_sub(1));
+        let has_ended = *left == 0;
+        drop(left);
+        if has_ended {
+            self.ended.signal();
+        }
     }
 }
 

@@ -1,5 +1,6 @@
 //! Timeline semaphores, their timepoints, and the ways to wait for them.
 
+mod alarm;
 mod callback;
 mod compatibility;
 mod dispatch;
@@ -13,7 +14,6 @@ mod scale;
 mod shared;
 mod signals;
 mod timepoint;
-mod timer;
 mod wait;
 
 use std::any::Any;
@@ -162,6 +162,9 @@ impl Drop for Semaphore {
     fn drop(&mut self) {
         _ = self.0.change(|state| {
             state.handles -= 1;
+            if state.handles == 0 {
+                Table::depart(self.0.timeline);
+            }
             Ok(())
         });
     }

@@ -8,7 +8,7 @@
 
 use std::any::Any;
 use std::collections::{BTreeMap, VecDeque};
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use super::Compatibility;
 use super::dispatch::{self, Done};
@@ -17,8 +17,8 @@ use super::scale::Scale;
 use super::signals::{Promise, Submitted};
 use crate::sync::shim::Ordering::{Acquire, Relaxed, Release};
 use crate::sync::shim::{AtomicBool, AtomicU32, AtomicU64, Mutex, MutexGuard};
-use crate::sync::{Deadline, Notification, Os};
-use crate::timeline::{Driver, Frontier, Kind, Point, Slot, Table, Tally, Timeline};
+use crate::sync::{Deadline, Sleepers};
+use crate::timeline::{Frontier, Kind, Point, Slot, Table, Timeline};
 use crate::{Error, ErrorKind, Result};
 
 /// How often a blocking wait looks again before it sleeps: for about as long as a thread that is
@@ -29,9 +29,6 @@ const LIVE: u32 = 0;
 /// Nobody can signal any more. Values that were reached stay so.
 const ABANDONED: u32 = 1;
 const FAILED: u32 = 2;
-
-/// A slot is not handed on beyond this epoch, which leaves the next tenant nearly all values exact.
-const WORN_OUT: u64 = 1 << 48;
 
 pub const TIMED_OUT: Error = Error::fixed(ErrorKind::TimedOut, "the deadline passed first");
 const NO_SIGNALLER: Error =
@@ -83,7 +80,8 @@ pub struct Shared {
     fate: AtomicU32,
     /// Mirrors `State::submitted`, so that a query with nothing submitted takes no lock.
     pub(super) expecting: AtomicBool,
-    changed: Notification<Os>,
+    /// The threads that are blocked in `wait`. Every other kind of wait is a `Waiter`.
+    sleepers: Sleepers,
     pub(super) state: Mutex<State>,
     pub compatibility: Compatibility,
     /// Which queues may use it, as the queue layer puts it.
@@ -113,13 +111,11 @@ pub(super) struct State {
     keep_alive: Option<Arc<Shared>>,
 }
 
-/// Leads from a point back to its semaphore. Signals report themselves, so it has nothing to ask.
-struct Tenant(Weak<Shared>);
-
-impl Driver for Tenant {
-    fn poll(&self) {}
-    fn nudge(&self, _: u64, _: bool, _: &Tally) {}
-    fn arm(&self, _: u64, _: &Tally) {}
+impl State {
+    fn new_key(&mut self, value: u64) -> Key {
+        self.waiters_made += 1;
+        (value, self.waiters_made)
+    }
 }
 
 impl Shared {
@@ -134,7 +130,7 @@ impl Shared {
             value: AtomicU64::new(initial),
             fate: AtomicU32::new(LIVE),
             expecting: AtomicBool::new(false),
-            changed: Notification::new(),
+            sleepers: Sleepers::default(),
             state: Mutex::new(State { handles: 1, ..State::default() }),
             compatibility,
             scope,
@@ -143,13 +139,12 @@ impl Shared {
             scale: Scale { base: slot.completed.epoch(), initial },
         });
         slot.waitable.store(0, Relaxed);
-        slot.set_driver(Some(Arc::new(Tenant(Arc::downgrade(&shared)))));
+        slot.set_semaphore(Arc::downgrade(&shared));
         Ok(shared)
     }
 
     pub fn of(timeline: Timeline) -> Option<Arc<Self>> {
-        let driver: Arc<dyn Any + Send + Sync> = Table::driver(timeline)?;
-        driver.downcast_ref::<Tenant>()?.0.upgrade()
+        Table::slot(timeline)?.semaphore()
     }
 
     /// The value, unless a wait for `wanted` has to fail.
@@ -189,7 +184,7 @@ impl Shared {
             self.poll();
             let mut glances = (0..GLANCES).map(|_| std::hint::spin_loop());
             let soon = glances.find_map(|()| self.outcome(value));
-            soon.or_else(|| self.changed.wait_until(deadline, || self.outcome(value)))
+            soon.or_else(|| self.sleepers.wait_until(value, deadline, || self.outcome(value)))
         });
         at_once.unwrap_or(Err(TIMED_OUT))
     }
@@ -197,13 +192,30 @@ impl Shared {
     /// Adds a waiter, or ends it here if it need not wait.
     pub fn register(self: &Arc<Self>, value: u64, waiter: Waiter) -> Option<Key> {
         let mut state = self.state.lock();
-        if let Some(outcome) = self.outcome_in(&state, value) {
+        let key = state.new_key(value);
+        self.register_in(state, key, waiter)
+    }
+
+    /// A key for a waiter that has to know its own before it is registered.
+    pub(super) fn new_key(&self, value: u64) -> Key {
+        self.state.lock().new_key(value)
+    }
+
+    pub(super) fn register_as(self: &Arc<Self>, key: Key, waiter: Waiter) -> Option<Key> {
+        self.register_in(self.state.lock(), key, waiter)
+    }
+
+    fn register_in(
+        self: &Arc<Self>,
+        mut state: MutexGuard<'_, State>,
+        key: Key,
+        waiter: Waiter,
+    ) -> Option<Key> {
+        if let Some(outcome) = self.outcome_in(&state, key.0) {
             drop(state);
             waiter.end(outcome);
             return None;
         }
-        state.waiters_made += 1;
-        let key = (value, state.waiters_made);
         state.waiters.insert(key, waiter);
         self.update_keep_alive(&mut state);
         Some(key)
@@ -264,12 +276,19 @@ impl Shared {
         }
         if state.keep_alive.is_none() && !self.expecting.load(Relaxed) {
             // No waiter, no point and no other signal: the host's steady path.
+            let settled = self.settled(&state);
             drop(state);
-            self.changed.signal();
+            self.sleepers.wake(settled);
         } else {
             self.announce(state, watched);
         }
         Ok(result)
+    }
+
+    /// The value up to which every wait is over.
+    #[inline]
+    fn settled(&self, state: &State) -> u64 {
+        if state.error.is_some() { u64::MAX } else { self.value.load(Relaxed) }
     }
 
     fn announce(self: &Arc<Self>, mut state: MutexGuard<'_, State>, watched: bool) {
@@ -277,9 +296,9 @@ impl Shared {
         let dropped = error.is_some().then(|| std::mem::take(&mut state.submitted));
         self.expecting.store(!state.submitted.is_empty(), Relaxed);
         let secured_more = self.secure(&mut state);
-        let mut due = Vec::new();
+        let (settled, mut due) = (self.settled(&state), Vec::new());
         while let Some(first) = state.waiters.first_entry()
-            && (first.key().0 <= value || error.is_some())
+            && first.key().0 <= settled
         {
             let ((wanted, _), waiter) = first.remove_entry();
             due.push((waiter, error.clone().filter(|_| wanted > value).map_or(Ok(()), Err)));
@@ -296,7 +315,7 @@ impl Shared {
                 None => {}
             }
         }
-        self.changed.signal();
+        self.sleepers.wake(settled);
         due.sort_by_key(|(waiter, _)| waiter.role);
         due.into_iter().for_each(|(waiter, outcome)| waiter.end(outcome));
     }
@@ -337,10 +356,6 @@ impl Shared {
 impl Drop for Shared {
     fn drop(&mut self) {
         // `keep_alive` has gone, so every point has completed, or the slot has failed.
-        if self.slot.completed.epoch() < WORN_OUT {
-            Table::vacate(self.timeline);
-        } else {
-            self.slot.set_driver(None);
-        }
+        Table::vacate(self.timeline);
     }
 }

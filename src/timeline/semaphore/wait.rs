@@ -4,8 +4,8 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
+use super::alarm::Alarm;
 use super::shared::{Key, TIMED_OUT};
-use super::timer::Alarm;
 use super::{Compatibility, Role, Timepoint, Waiter};
 use crate::sync::shim::Mutex;
 use crate::sync::{Deadline, Notification, Os};
@@ -47,7 +47,7 @@ impl Timepoint {
     /// Starts a wait that can be awaited, blocked on and cancelled. Awaiting the timepoint itself is
     /// the same with no deadline.
     ///
-    /// A future's deadline is kept by the thread that [`on_reached`](Self::on_reached) describes.
+    /// A future's deadline is kept as [`on_reached`](Self::on_reached) describes.
     pub fn begin_wait(&self, deadline: Deadline) -> Wait {
         let ending = Arc::<Ending>::default();
         let key = match self.shared.compatibility.require(Compatibility::HOST_WAIT) {
@@ -102,8 +102,8 @@ impl Wait {
         if let (Some(key), None) = (self.key, &self.alarm)
             && self.deadline != Deadline::NEVER
         {
-            let alarm = self.alarm.insert(Alarm::new(self.deadline)?);
-            Alarm::set(alarm.id(), &self.timepoint.shared, key);
+            let alarm = self.alarm.insert(Alarm::new(&self.timepoint.shared, key)?);
+            alarm.job().post_at(self.deadline);
         }
         Ok(())
     }

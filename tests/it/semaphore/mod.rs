@@ -2,8 +2,12 @@
 
 mod callbacks;
 #[cfg(target_os = "linux")]
+mod cost;
+#[cfg(target_os = "linux")]
 mod descriptors;
 mod flags;
+#[cfg(target_os = "linux")]
+mod helpers;
 mod host;
 mod lists;
 mod memory;

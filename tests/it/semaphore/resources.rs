@@ -11,12 +11,12 @@ use super::descriptors::{event, poll, set};
 use super::*;
 
 /// Runs `test` in a new process, or here if this is that process.
-fn alone(name: &str, test: fn() -> Result<()>) {
+pub fn alone(name: &str, test: fn() -> Result<()>) {
     if env::var_os("FENCEPOOL_TEST_ALONE").is_some() {
         return test().unwrap();
     }
     let mut child = Command::new(env::current_exe().unwrap());
-    child.args(["--exact", &format!("semaphore::resources::{name}")]);
+    child.args(["--exact", &format!("semaphore::{name}")]);
     let output = child.env("FENCEPOOL_TEST_ALONE", "").output().unwrap();
     let report = String::from_utf8_lossy(&output.stdout);
     assert!(report.contains("ok. 1 passed"), "{}\n{report}", output.status);
@@ -26,7 +26,7 @@ fn count(directory: &str) -> usize {
     fs::read_dir(directory).unwrap().count()
 }
 
-fn threads() -> usize {
+pub fn threads() -> usize {
     count("/proc/self/task")
 }
 
@@ -40,7 +40,7 @@ fn has_thread(name: &str) -> bool {
 }
 
 #[track_caller]
-fn eventually(holds: impl Fn() -> bool) {
+pub fn eventually(holds: impl Fn() -> bool) {
     woken(|deadline| {
         while !holds() && !has_passed(deadline) {
             thread::sleep(MOMENT / 5);
@@ -50,7 +50,7 @@ fn eventually(holds: impl Fn() -> bool) {
 
 #[test]
 fn only_deadlines_and_imports_that_are_pending_start_a_thread() {
-    alone("only_deadlines_and_imports_that_are_pending_start_a_thread", || {
+    alone("resources::only_deadlines_and_imports_that_are_pending_start_a_thread", || {
         let ([semaphore], before, event) = (semaphores(), threads(), event());
         let (reached, beyond) = (semaphore.at(0), semaphore.at(2));
         let _told = (listen(&beyond, Deadline::NEVER), listen(&beyond, Deadline::NOW));
@@ -71,13 +71,13 @@ fn only_deadlines_and_imports_that_are_pending_start_a_thread() {
 
 #[test]
 fn the_timer_runs_only_while_there_is_a_deadline() {
-    alone("the_timer_runs_only_while_there_is_a_deadline", || {
+    alone("resources::the_timer_runs_only_while_there_is_a_deadline", || {
         let ([semaphore], before, far) = (semaphores(), threads(), Deadline::after(10 * PATIENCE));
         for value in 1..=2 {
             let cancelled = semaphore.at(9).on_reached(far, drop)?;
             semaphore.at(value).on_reached(far, drop)?;
             assert_eq!(threads(), before + 1);
-            eventually(|| has_thread("fencepool-timer"));
+            eventually(|| has_thread("fencepool"));
             semaphore.signal(value)?;
             assert!(cancelled.cancel());
             eventually(|| threads() == before);
@@ -88,7 +88,7 @@ fn the_timer_runs_only_while_there_is_a_deadline() {
 
 #[test]
 fn the_watcher_runs_only_while_there_is_an_import() {
-    alone("the_watcher_runs_only_while_there_is_an_import", || {
+    alone("resources::the_watcher_runs_only_while_there_is_an_import", || {
         let endings: [fn(Semaphore, &_) -> Option<Semaphore>; 3] = [
             |_, _| None,
             |semaphore, _| Some(semaphore).inspect(|it| it.fail(fault("lost"))),
@@ -99,7 +99,7 @@ fn the_watcher_runs_only_while_there_is_an_import() {
             let before = (threads(), descriptors());
             (1..=3).try_for_each(|value| semaphore.import_fd(value, &event))?;
             assert_eq!(threads(), before.0 + 1);
-            eventually(|| has_thread("fencepool-fd"));
+            eventually(|| has_thread("fencepool"));
             let _kept = end(semaphore, &event);
             eventually(|| (threads(), descriptors()) == before);
         }
@@ -109,7 +109,7 @@ fn the_watcher_runs_only_while_there_is_an_import() {
 
 #[test]
 fn exports_that_were_closed_do_not_pile_up() {
-    alone("exports_that_were_closed_do_not_pile_up", || {
+    alone("resources::exports_that_were_closed_do_not_pile_up", || {
         // SAFETY: it installs no handler. C programs have this disposition.
         unsafe { signal(SIGPIPE, SigHandler::SigDfl) }.unwrap();
         let ([semaphore], before) = (semaphores(), descriptors());
@@ -127,7 +127,7 @@ fn exports_that_were_closed_do_not_pile_up() {
 
 #[test]
 fn running_out_of_descriptors_is_an_error_that_changes_nothing() {
-    alone("running_out_of_descriptors_is_an_error_that_changes_nothing", || {
+    alone("resources::running_out_of_descriptors_is_an_error_that_changes_nothing", || {
         let ([semaphore], event) = (semaphores(), event());
         setrlimit(RLIMIT_NOFILE, 32, getrlimit(RLIMIT_NOFILE).unwrap().1).unwrap();
         let mut taken: Vec<_> = std::iter::from_fn(|| event.try_clone().ok()).collect();
@@ -145,7 +145,7 @@ fn running_out_of_descriptors_is_an_error_that_changes_nothing() {
 
 #[test]
 fn a_timeline_is_handed_on_only_when_no_point_can_be_misread() {
-    alone("a_timeline_is_handed_on_only_when_no_point_can_be_misread", || {
+    alone("resources::a_timeline_is_handed_on_only_when_no_point_can_be_misread", || {
         let timeline = |semaphore: &Semaphore| semaphore.at(0).point().timeline();
         let is_handed_on = |live: fn(&Semaphore)| {
             let [semaphore] = semaphores();

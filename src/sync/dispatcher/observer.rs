@@ -1,15 +1,16 @@
-//! A thread that observes a notification for jobs that have no thread of their own.
+//! Observes a notification for jobs that all have to run again at each of its signals.
 //!
-//! It starts with the first job and ends with the last, since an observer makes every signal a
-//! system call. Whoever changes what a job waits for only has to signal, which a release may do
-//! (promise 6).
+//! It takes one of the dispatcher's threads from its first job until its last, and no longer, since
+//! an observer makes every signal a system call.
+//!
+//! Whoever changes what a job waits for only has to signal, which a release may do (promise 6).
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
-use super::shim::{Mutex, thread};
-use super::{Deadline, Notification, Os};
-use crate::{Error, ErrorKind, Result};
+use crate::sync::shim::Mutex;
+use crate::sync::{Deadline, Notification, Os};
+use crate::{Error, Result};
 
 /// Runs after every signal, oldest job first, with no lock held. It returns the latest time at which
 /// to run it again, or `None` when it has finished.
@@ -40,9 +41,8 @@ impl Dispatcher {
             return Ok(());
         }
         let (this, name) = (self.clone(), self.name);
-        thread::Builder::new().name(name.into()).spawn(move || this.serve()).map_err(|error| {
-            Error::new(ErrorKind::Failed, format_args!("cannot start the thread {name}: {error}"))
-        })?;
+        super::spawn(move || this.serve())
+            .map_err(|error| Error::new(error.kind(), format_args!("{name}: {error}")))?;
         *arrivals = Some(vec![Box::new(job)]);
         Ok(())
     }
