@@ -5,10 +5,8 @@ use std::fmt::Debug;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
+pub use crate::timeline::{Completion, Marker};
 use crate::{Error, ErrorKind, Result};
-
-/// Told once how something ended.
-pub type Completion = Box<dyn FnOnce(Result<()>) + Send>;
 
 pub(super) const NOT_ITS_STREAM: Error = Error::invalid("the marker belongs to another stream");
 
@@ -65,33 +63,6 @@ pub unsafe trait Stream: Any + Debug + Send + Sync {
     /// Whether the user's work is going into a graph at present, and not to the device. The other
     /// calls here then apply to the work from before the capture.
     fn is_capturing(&self) -> bool {
-        false
-    }
-}
-
-/// A driver's event: a place in a stream. It is only used after it has been recorded.
-///
-/// # Safety
-///
-/// It reports completion only when the work before it has finished, and that work happens before
-/// the report.
-pub unsafe trait Marker: Any + Debug + Send + Sync {
-    /// Whether the work has finished. It does not wait.
-    ///
-    /// # Errors
-    ///
-    /// The work failed, or can no longer be observed. The queue then fails.
-    fn query(&self) -> Result<bool>;
-
-    /// Calls `done` once the work has finished or failed, without being asked again.
-    ///
-    /// `done` may call this backend, so run it with no lock held and outside the driver's
-    /// callbacks. It may run before `notify` returns.
-    fn notify(self: Arc<Self>, done: Completion);
-
-    /// Whether no stream can [`wait`](Stream::wait) for it at present, as when another library is
-    /// capturing its stream. The pool then waits for it only on the host.
-    fn is_withheld(&self) -> bool {
         false
     }
 }

@@ -98,7 +98,7 @@ impl Queue {
         for &point in frontier.points() {
             match self.cover(point, tally) {
                 Ok(Some(closed)) if closed.marker.is_withheld() => {
-                    Track::of(closed.point.timeline()).inspect(|track| track.bar(&closed));
+                    Table::driver(closed.point.timeline()).inspect(|track| track.bar(&closed));
                     return Ok(false);
                 }
                 Ok(Some(closed)) if !is_gated(&closed.known) => self.track.follow(&closed)?,
@@ -111,7 +111,7 @@ impl Queue {
     }
 
     fn cover(&self, point: Point, tally: &Tally) -> Result<Option<Arc<Closed>>> {
-        match Track::of(point.timeline()) {
+        match Table::driver(point.timeline()) {
             Some(track) if !self.is_after(point)? => track.cover(point.epoch(), tally),
             // A semaphore has no track, and a queue loses its own when it has completed or failed.
             _ if self.is_after(point)? => Ok(None),

@@ -5,35 +5,14 @@
 //! until the value is reached, and adds the marker's wait when there is one, which is how the queue
 //! comes to inherit the signal's frontier before the signal has run.
 
-use std::any::Any;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use super::track::{Closed, is_gated};
 use super::{Queue, Track};
-use crate::backend::{Backend, Marker};
-use crate::timeline::semaphore::{Promise, Prospect, Role, Shared, Waiter};
+use crate::backend::Marker;
+use crate::timeline::semaphore::{Identity, Promise, Prospect, Role, Scope, Shared, Waiter};
 use crate::timeline::{Driver, Frontier, Point, Table};
 use crate::{Compatibility, Device, Error, Result, Semaphore, Timepoint};
-
-/// The queues that may use a semaphore. The weak references only keep addresses from being reused.
-struct Scope {
-    backend: Weak<dyn Backend>,
-    /// Empty for all of the device's.
-    queues: Vec<Weak<Track>>,
-}
-
-impl Scope {
-    fn admits(&self, queue: &Queue) -> Result<()> {
-        if !std::ptr::addr_eq(self.backend.as_ptr(), Arc::as_ptr(&queue.pool.core.backend)) {
-            return Err(Error::invalid("the queue is not on the semaphore's device"));
-        }
-        let mut listed = self.queues.iter().map(Weak::as_ptr);
-        if self.queues.is_empty() || listed.any(|track| track == Arc::as_ptr(&queue.track)) {
-            return Ok(());
-        }
-        Err(Error::invalid("the queue is not one of those that the semaphore was made for"))
-    }
-}
 
 impl Device {
     /// A semaphore that only `queues` may use, or all of this device's if there are none, and the
@@ -49,10 +28,10 @@ impl Device {
         compatibility: Compatibility,
         queues: &[&Queue],
     ) -> Result<Semaphore> {
-        let tracks = queues.iter().map(|queue| Arc::downgrade(&queue.track)).collect();
-        let scope = Scope { backend: Arc::downgrade(&self.site.backend), queues: tracks };
-        queues.iter().try_for_each(|queue| scope.admits(queue))?;
-        Semaphore::scoped(initial, compatibility, Some(Box::new(scope)))
+        let tracks = queues.iter().map(|queue| Identity::of(queue.track.clone())).collect();
+        let scope = Scope { device: Identity::of(self.site.backend.clone()), queues: tracks };
+        queues.iter().try_for_each(|queue| queue.is_within(&scope))?;
+        Semaphore::scoped(initial, compatibility, Some(scope))
     }
 }
 
@@ -74,6 +53,10 @@ impl Promise for Closed {
         frontier.insert(self.point);
         frontier
     }
+
+    fn closed(self: Arc<Self>) -> Option<Arc<Closed>> {
+        Some(self)
+    }
 }
 
 /// Tells a queue's slot how an epoch ended.
@@ -85,13 +68,9 @@ fn publish<T>(point: Point, outcome: &Result<T>) {
     }
 }
 
-fn as_closed(promise: Arc<dyn Promise>) -> Option<Arc<Closed>> {
-    (promise as Arc<dyn Any + Send + Sync>).downcast().ok()
-}
-
 /// The epoch whose completion completes a semaphore's `point`, if it is sure to come.
 pub(super) fn secured(point: Point) -> Option<Arc<Closed>> {
-    as_closed(Shared::of(point.timeline())?.secured_at(point.epoch())?)
+    Shared::of(point.timeline())?.secured_at(point.epoch())?.closed()
 }
 
 impl Queue {
@@ -149,15 +128,18 @@ impl Queue {
 
     fn may(&self, timepoint: &Timepoint, flag: Compatibility) -> Result<()> {
         timepoint.shared.compatibility.require(flag)?;
-        let scope = timepoint.shared.scope.as_ref().and_then(|scope| scope.downcast_ref::<Scope>());
-        scope.map_or(Ok(()), |scope| scope.admits(self))?;
+        timepoint.shared.scope.iter().try_for_each(|scope| self.is_within(scope))?;
         self.slot.check()
+    }
+
+    fn is_within(&self, scope: &Scope) -> Result<()> {
+        scope.admits(&self.pool.core.backend, &self.track)
     }
 
     pub(super) fn order_after_value(&self, timepoint: &Timepoint) -> Result<()> {
         match timepoint.shared.prospect(timepoint.value)? {
             Prospect::Reached => inherit(&self.track, timepoint),
-            Prospect::Promised(promise) => match as_closed(promise) {
+            Prospect::Promised(promise) => match promise.closed() {
                 Some(closed) => self.wait_for_signal(timepoint, &closed),
                 None => self.hold_until(timepoint),
             },
@@ -197,8 +179,8 @@ impl Queue {
         });
         // Inheriting only saves the pool work, so nothing is lost if the driver refuses the wait.
         let track = Arc::downgrade(&self.track);
-        let heir = move |promise| {
-            if let Some((track, signal)) = track.upgrade().zip(as_closed(promise)) {
+        let heir = move |promise: Arc<dyn Promise>| {
+            if let Some((track, signal)) = track.upgrade().zip(promise.closed()) {
                 _ = track.follow(&signal);
             }
         };
@@ -243,7 +225,7 @@ impl Timepoint {
         self.is_reached()?;
         let signal = match self.shared.prospect(self.value)? {
             Prospect::Reached => return Ok(None),
-            prospect => prospect.signal().and_then(as_closed),
+            prospect => prospect.signal().and_then(Promise::closed),
         };
         let early =
             Error::invalid("no queue has submitted the timepoint's signal, so it has no event");

@@ -20,18 +20,10 @@ use crate::sync::shim::{AtomicBool, Mutex};
 use crate::timeline::{Driver, Frontier, Kind, Point, Progress, Slot, Table, Tally, Timeline};
 use crate::{Error, ErrorKind, Result};
 
+pub use crate::timeline::Closed;
+
 /// How many of the oldest and of the newest epochs keep their markers when a queue has many.
 const KEPT: usize = 16;
-
-/// An epoch whose marker has been recorded.
-#[derive(Debug)]
-pub struct Closed {
-    pub point: Point,
-    pub marker: Arc<dyn Marker>,
-    /// What the queue was ordered after by then.
-    pub known: Arc<Frontier>,
-    armed: AtomicBool,
-}
 
 /// The part of a queue that other queues and pools reach, through its slot. It stays until the
 /// queue has gone and its work has completed.
@@ -121,11 +113,6 @@ impl Track {
         Ok(track)
     }
 
-    pub fn of(timeline: Timeline) -> Option<Arc<Self>> {
-        let driver: Arc<dyn std::any::Any + Send + Sync> = Table::driver(timeline)?;
-        driver.downcast().ok()
-    }
-
     pub fn known(&self) -> Arc<Frontier> {
         self.known.lock().clone()
     }
@@ -161,22 +148,6 @@ impl Track {
             state.thin();
         }
         Ok(closed)
-    }
-
-    /// The first closed epoch from `epoch` on, closing the open one if need be. `None` if `epoch`
-    /// has completed.
-    pub fn cover(&self, epoch: u64, tally: &Tally) -> Result<Option<Arc<Closed>>> {
-        let mut state = self.state.lock();
-        if self.slot.reached(epoch)? {
-            return Ok(None);
-        }
-        let at = state.closed.partition_point(|closed| closed.point.epoch() < epoch);
-        if let Some(closed) = state.closed.get(at) {
-            return Ok(Some(closed.clone()));
-        }
-        let closed = self.close(&mut state, true)?;
-        tally.events.fetch_add(1, Relaxed);
-        Ok(Some(closed))
     }
 
     /// Rules 2 and 3: `enqueue` makes the stream wait for all of `after`.
@@ -223,15 +194,6 @@ impl Track {
             let ahead = open.checked_sub(1).map_or(0, |last| state.closed[last].point.epoch());
             let is_barred = open < state.closed.len() || is_gated(&self.known());
             self.slot.waitable.store(if is_barred { ahead } else { u64::MAX }, Relaxed);
-        }
-    }
-
-    /// Rule 4.
-    pub fn bar(&self, withheld: &Closed) {
-        let mut state = self.state.lock();
-        if state.stream.is_some() {
-            self.slot.waitable.fetch_min(withheld.point.epoch() - 1, Relaxed);
-            self.poll_locked(&mut state);
         }
     }
 
@@ -292,6 +254,29 @@ impl Driver for Track {
                 tally.stalls.fetch_add(1, Relaxed);
                 Self::notify(self.slot, &closed, || {});
             }
+        }
+    }
+
+    fn cover(&self, epoch: u64, tally: &Tally) -> Result<Option<Arc<Closed>>> {
+        let mut state = self.state.lock();
+        if self.slot.reached(epoch)? {
+            return Ok(None);
+        }
+        let at = state.closed.partition_point(|closed| closed.point.epoch() < epoch);
+        if let Some(closed) = state.closed.get(at) {
+            return Ok(Some(closed.clone()));
+        }
+        let closed = self.close(&mut state, true)?;
+        tally.events.fetch_add(1, Relaxed);
+        Ok(Some(closed))
+    }
+
+    /// Rule 4.
+    fn bar(&self, withheld: &Closed) {
+        let mut state = self.state.lock();
+        if state.stream.is_some() {
+            self.slot.waitable.fetch_min(withheld.point.epoch() - 1, Relaxed);
+            self.poll_locked(&mut state);
         }
     }
 }

@@ -1,6 +1,8 @@
 //! Timelines, the frontiers over them, and how far each has got.
 
 mod frontier;
+#[cfg(feature = "std")]
+mod marker;
 mod progress;
 #[cfg(feature = "std")]
 pub mod semaphore;
@@ -12,6 +14,8 @@ mod table;
 mod tests;
 
 pub use frontier::{Frontier, Point, Timeline};
+#[cfg(feature = "std")]
+pub use marker::{Closed, Completion, Marker};
 pub use progress::{Completed, Progress};
 #[cfg(feature = "std")]
 pub use slot::{Driver, Slot, Tally};

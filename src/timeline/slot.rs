@@ -1,11 +1,10 @@
 //! The shared state of one queue's or semaphore's timeline.
 
-use std::any::Any;
 use std::collections::BTreeSet;
 use std::sync::{Arc, Weak};
 
-use super::Completed;
 use super::semaphore::Shared;
+use super::{Closed, Completed};
 use crate::sync::shim::Ordering::{Acquire, Relaxed, Release};
 use crate::sync::shim::{AtomicU32, AtomicU64, Mutex};
 use crate::sync::{Deadline, Job, Notification, Os, Sleepers};
@@ -25,7 +24,7 @@ pub struct Tally {
 }
 
 /// The side of a timeline that has to be asked before it reports progress: a stream.
-pub trait Driver: Any + Send + Sync {
+pub trait Driver: Send + Sync {
     /// Publishes whatever has completed or failed by now.
     fn poll(&self);
 
@@ -35,6 +34,13 @@ pub trait Driver: Any + Send + Sync {
 
     /// Sees to it that `epoch` is published when it completes or fails, with no further call.
     fn arm(&self, epoch: u64, tally: &Tally);
+
+    /// The first closed epoch from `epoch` on, closing the open one if need be. `None` if `epoch`
+    /// has completed.
+    fn cover(&self, epoch: u64, tally: &Tally) -> Result<Option<Arc<Closed>>>;
+
+    /// Lowers [`Slot::waitable`] to below an epoch whose marker is withheld.
+    fn bar(&self, withheld: &Closed);
 }
 
 /// A slot outlives its timelines. Each takes up the epochs where the last left off, so a point that

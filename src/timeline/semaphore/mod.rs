@@ -11,18 +11,19 @@ mod history;
 mod import;
 mod list;
 mod scale;
+mod scope;
 mod shared;
 mod signals;
 mod timepoint;
 mod wait;
 
-use std::any::Any;
 use std::fmt;
 use std::sync::Arc;
 
 pub use callback::Callback;
 pub use compatibility::Compatibility;
 pub use list::Timepoints;
+pub use scope::{Identity, Scope};
 pub use shared::{Role, Shared, Waiter};
 pub use signals::{Promise, Prospect};
 pub use timepoint::Timepoint;
@@ -74,7 +75,7 @@ impl Semaphore {
     pub(crate) fn scoped(
         initial: u64,
         compatibility: Compatibility,
-        scope: Option<Box<dyn Any + Send + Sync>>,
+        scope: Option<Scope>,
     ) -> Result<Self> {
         Shared::new(initial, compatibility, scope).map(Self)
     }

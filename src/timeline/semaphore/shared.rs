@@ -6,15 +6,14 @@
 //! 3. The slot hears of a change only if a point names a value that the change concerns. So a
 //!    semaphore that fails with nothing named beyond its value still hands its slot on.
 
-use std::any::Any;
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
-use super::Compatibility;
 use super::dispatch::{self, Done};
 use super::history::History;
 use super::scale::Scale;
 use super::signals::{Promise, Submitted};
+use super::{Compatibility, Scope};
 use crate::sync::shim::Ordering::{Acquire, Relaxed, Release};
 use crate::sync::shim::{AtomicBool, AtomicU32, AtomicU64, Mutex, MutexGuard};
 use crate::sync::{Deadline, Sleepers};
@@ -84,8 +83,8 @@ pub struct Shared {
     sleepers: Sleepers,
     pub(super) state: Mutex<State>,
     pub compatibility: Compatibility,
-    /// Which queues may use it, as the queue layer puts it.
-    pub scope: Option<Box<dyn Any + Send + Sync>>,
+    /// `None` if every queue may use it.
+    pub scope: Option<Scope>,
     pub timeline: Timeline,
     pub(super) slot: &'static Slot,
     pub(super) scale: Scale,
@@ -123,7 +122,7 @@ impl Shared {
     pub(super) fn new(
         initial: u64,
         compatibility: Compatibility,
-        scope: Option<Box<dyn Any + Send + Sync>>,
+        scope: Option<Scope>,
     ) -> Result<Arc<Self>> {
         let (timeline, slot) = Table::claim(Kind::Semaphore)?;
         let shared = Arc::new(Self {

@@ -5,17 +5,16 @@
 //! "wait for 1, then signal 2" is often enqueued before anybody signals 1. Whether it really is
 //! ordered first cannot always be seen, so the higher signal's work then does not stand for its value.
 
-use std::any::Any;
 use std::sync::Arc;
 
 use super::Compatibility;
 use super::shared::{Shared, State};
 use crate::sync::shim::Ordering::Relaxed;
-use crate::timeline::Frontier;
+use crate::timeline::{Closed, Frontier};
 use crate::{Error, ErrorKind, Result};
 
 /// The work that a submitted signal stands behind. Dropping it means that nobody cares any more.
-pub trait Promise: Any + Send + Sync {
+pub trait Promise: Send + Sync {
     /// Whether the work has finished. It does not wait.
     fn poll(&self) -> Result<bool>;
 
@@ -28,6 +27,11 @@ pub trait Promise: Any + Send + Sync {
     /// All that has completed when the work has.
     fn frontier(&self) -> Frontier {
         Frontier::new()
+    }
+
+    /// The work as an epoch that a stream can wait for, if a queue does it.
+    fn closed(self: Arc<Self>) -> Option<Arc<Closed>> {
+        None
     }
 }
 
