@@ -112,6 +112,7 @@ impl Queue {
     pub fn frontier(&self) -> Frontier {
         let mut frontier = Frontier::clone(&self.track.known());
         frontier.insert(self.now());
+        crate::timeline::semaphore::Shared::give_out_all(&mut frontier);
         frontier
     }
 

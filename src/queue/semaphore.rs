@@ -154,7 +154,7 @@ impl Queue {
         if !self.is_after(signal.point)? {
             self.track.follow(signal)?;
         }
-        self.track.wait(&timepoint.into(), |_| Ok(()))?;
+        self.track.wait(&timepoint.awaited(), |_| Ok(()))?;
         // The marker knows nothing of a failure that the host gives the semaphore.
         let (track, behind) = (Arc::downgrade(&self.track), self.now());
         let waiter = Waiter::new(Role::Queue, move |outcome| {
@@ -169,7 +169,7 @@ impl Queue {
 
     fn hold_until(&self, timepoint: &Timepoint) -> Result<()> {
         let mut lift = None;
-        self.track.wait(&timepoint.into(), |stream| stream.hold().map(|it| lift = Some(it)))?;
+        self.track.wait(&timepoint.awaited(), |stream| stream.hold().map(|it| lift = Some(it)))?;
         let (track, reached) = (Arc::downgrade(&self.track), timepoint.clone());
         let waiter = Waiter::new(Role::Queue, move |outcome| {
             if let Some(track) = track.upgrade().filter(|_| outcome.is_ok()) {

@@ -4,8 +4,8 @@
 //! `Semaphore::new` makes a timeline with no device at all.
 //!
 //! Nor can anything tell when the last copy of a point has gone. So an id is handed on only if every
-//! point that names it has completed, which stays true under the next tenant. A timeline that fails
-//! with some point outstanding keeps its id for good, and its slot, which says how far it got.
+//! point that was given out has completed, which stays true under the next tenant. A timeline that
+//! fails with one outstanding keeps its id for good, and its slot, which says how far it got.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -16,9 +16,9 @@ use crate::sync::shim::Ordering::Relaxed;
 use crate::sync::shim::{AtomicU32, FULL_SIZE, Mutex, Padded, global};
 use crate::{Deadline, Error, ErrorKind, Result};
 
-/// How many timelines that have failed and gone keep the cause, for the events and buffers that
-/// outlive them. An error's text has no limit, so this is what bounds the memory.
-const CAUSES_KEPT: usize = if FULL_SIZE { 256 } else { 0 };
+/// How many timelines that have failed and gone are left as they were, with the cause for the events
+/// and buffers that outlive them. An error's text has no limit, so this is what bounds the memory.
+const FAILURES_KEPT: usize = if FULL_SIZE { 256 } else { 0 };
 /// How many timelines that have no handle any more a queue remembers being ordered after. Each costs
 /// time in every later wait, and the older it is, the less memory is left that it could unlock.
 const DEPARTED_KEPT: usize = 32;
@@ -54,8 +54,8 @@ struct Slots {
 struct Tenancy {
     /// For each kind: how many slots it has had, and those that are vacant.
     vacancies: [(u32, Vec<Timeline>); 2],
-    /// The slots that will have no other tenant and have not been shrunk yet, oldest first.
-    retired: VecDeque<&'static Slot>,
+    /// The latest timelines to have failed and gone, oldest first, each with its last awaited epoch.
+    failed: VecDeque<(Timeline, &'static Slot, u64)>,
 }
 
 global!(SLOTS: Slots = Slots::default());
@@ -88,18 +88,38 @@ impl Table {
 
     /// Ends a tenancy. Every epoch that anything names must have completed, or the slot have failed.
     pub fn vacate(timeline: Timeline) {
-        let (Some(kind), Some(slot)) = (timeline.kind(), Self::slot(timeline)) else { return };
+        Self::vacate_beyond(timeline, 0);
+    }
+
+    /// The same, though queues may have waited in vain for epochs up to `awaited`. No memory waits
+    /// for those, and no point on them has been given out, so the next tenant can start beyond them.
+    ///
+    /// That is put off until [`FAILURES_KEPT`] others have failed. Meanwhile they still read as
+    /// gates, which keeps the pool from ordering a sound queue after one that is about to fail.
+    pub fn vacate_beyond(timeline: Timeline, awaited: u64) {
+        let Some(slot) = Self::slot(timeline) else { return };
         slot.end();
-        let is_worn_out = kind == Kind::Semaphore && slot.completed.epoch() >= WORN_OUT;
-        let is_reusable = !slot.completed.has_failed() && !is_worn_out;
-        let mut tenancy = SLOTS.tenancy.0.lock();
-        if is_reusable {
-            return tenancy.vacancies[kind as usize].1.push(timeline);
+        if !slot.completed.has_failed() && slot.completed.epoch() >= awaited {
+            return Self::hand_on(timeline, slot);
         }
-        tenancy.retired.push_back(slot);
-        let oldest = (tenancy.retired.len() > CAUSES_KEPT).then(|| tenancy.retired.pop_front());
+        let mut tenancy = SLOTS.tenancy.0.lock();
+        tenancy.failed.push_back((timeline, slot, awaited));
+        let oldest = (tenancy.failed.len() > FAILURES_KEPT).then(|| tenancy.failed.pop_front());
         drop(tenancy);
-        oldest.flatten().inspect(|slot| slot.shrink());
+        if let Some((timeline, slot, awaited)) = oldest.flatten() {
+            slot.advance(awaited);
+            Self::hand_on(timeline, slot);
+        }
+    }
+
+    /// Offers a slot to the next tenant, or shrinks it if it can have none.
+    fn hand_on(timeline: Timeline, slot: &Slot) {
+        match timeline.kind().filter(|_| !slot.completed.has_failed()) {
+            Some(kind) if kind == Kind::Queue || slot.completed.epoch() < WORN_OUT => {
+                SLOTS.tenancy.0.lock().vacancies[kind as usize].1.push(timeline);
+            }
+            _ => slot.shrink(),
+        }
     }
 
     /// Keeps what somebody is known to be ordered after from growing with every timeline that has

@@ -49,6 +49,7 @@ pub const MODELS: &[Model] = &[
     model!(list_hears_of_a_late_failure).spurious_wakes(0).reaches(&["slept"]),
     model!(a_point_hears_of_the_signal).spurious_wakes(0).reaches(&["slept"]),
     model!(a_point_hears_of_the_failure).reaches(&["lost at once", "lost later"]),
+    model!(a_point_is_given_out_as_its_semaphore_goes).reaches(&["given out", "left out"]),
     model!(a_queue_waits_as_the_host_signals).preemptions(3).reaches(&["held", "not held"]),
     model!(a_queue_waits_as_another_signals).preemptions(3).reaches(&["held", "not held"]),
 ];
@@ -306,6 +307,22 @@ fn a_point_hears_of_the_failure() {
         point
     };
     assert!(Table.is_lost(both(name, || fail(&semaphore)).0));
+}
+
+/// The slot is handed on unless the point gets out, and a point that gets out never completes.
+fn a_point_is_given_out_as_its_semaphore_goes() {
+    let failing = semaphore();
+    let queue = Device::new(Sim::new()).queue().unwrap();
+    queue.wait_for(&failing.at(1)).unwrap();
+    let replace = move || {
+        fail(&failing);
+        drop(failing);
+        semaphore()
+    };
+    let (frontier, _next) = both(|| queue.frontier(), replace);
+    let point = frontier.points().iter().find(|point| point.timeline() != queue.now().timeline());
+    reach(if point.is_some() { "given out" } else { "left out" });
+    assert!(point.is_none_or(|&point| Table.is_lost(point)));
 }
 
 /// Has a queue wait for 1 while `signal` runs. It must inherit all that was ahead of the signal on

@@ -3,8 +3,10 @@
 //! 1. The value and the fate change only under the lock, and are read without it.
 //! 2. No waiter, driver call or destructor of another's runs under the lock. A waiter belongs to
 //!    whoever takes it out of the map, so it ends exactly once.
-//! 3. The slot hears of a change only if a point names a value that the change concerns. So a
-//!    semaphore that fails with nothing named beyond its value still hands its slot on.
+//! 3. The slot hears of a change only if a point names a value that the change concerns.
+//! 4. It fails only if such a point has been *given out*, since memory may then wait for it. A point
+//!    that only says what a queue is ordered after guards nothing, so without one that has been given
+//!    out, a semaphore that fails still hands its slot on.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -104,8 +106,10 @@ pub(super) struct State {
     /// The highest signal that came in below another which is not known to be ordered after it.
     pub jumped: u64,
     pub history: History,
-    /// The highest epoch that has been given out as a point.
+    /// The highest epoch that any point names.
     named: u64,
+    /// The highest that a point which has been given out names (rule 4).
+    given_out: u64,
     /// Set while a waiter or a point depends on the semaphore, since neither holds a reference.
     keep_alive: Option<Arc<Shared>>,
 }
@@ -233,10 +237,30 @@ impl Shared {
         self.withdraw(key).map(|waiter| waiter.end(Err(error))).is_some()
     }
 
-    /// The point at which the semaphore reaches `value`.
-    pub(super) fn name(self: &Arc<Self>, value: u64) -> Point {
+    /// The point at which the semaphore reaches `value`, only for the frontier that a queue keeps of
+    /// what it is ordered after (rule 4).
+    pub fn awaited(self: &Arc<Self>, value: u64) -> Point {
         let (epoch, mut state) = (self.scale.needed(value), self.state.lock());
         state.named = state.named.max(epoch);
+        self.update_keep_alive(&mut state);
+        self.timeline.at(epoch)
+    }
+
+    /// Makes such a frontier fit to be given out. It loses the semaphores that have gone, whose waits
+    /// are over.
+    pub fn give_out_all(known: &mut Frontier) {
+        known.rewrite(|point| match point.timeline().kind() {
+            Some(Kind::Semaphore) => Self::of(point.timeline())
+                .filter(|shared| point.epoch() > shared.scale.base)
+                .map_or(0, |shared| shared.give_out(point.epoch()).epoch()),
+            _ => point.epoch(),
+        });
+    }
+
+    /// A point that anybody may keep, and release memory at.
+    pub(super) fn give_out(self: &Arc<Self>, epoch: u64) -> Point {
+        let mut state = self.state.lock();
+        (state.named, state.given_out) = (state.named.max(epoch), state.given_out.max(epoch));
         self.update_keep_alive(&mut state);
         let error = state.error.clone();
         drop(state);
@@ -291,7 +315,8 @@ impl Shared {
     }
 
     fn announce(self: &Arc<Self>, mut state: MutexGuard<'_, State>, watched: bool) {
-        let (value, error, named) = (self.value.load(Relaxed), state.error.clone(), state.named);
+        let (value, error, given_out) =
+            (self.value.load(Relaxed), state.error.clone(), state.given_out);
         let dropped = error.is_some().then(|| std::mem::take(&mut state.submitted));
         self.expecting.store(!state.submitted.is_empty(), Relaxed);
         let secured_more = self.secure(&mut state);
@@ -309,7 +334,7 @@ impl Shared {
         if watched {
             self.slot.advance(self.scale.completed(value));
             match error {
-                Some(error) => self.slot.fail(named, error),
+                Some(error) => self.slot.fail(given_out, error),
                 None if secured_more => self.slot.rouse(),
                 None => {}
             }
@@ -354,7 +379,8 @@ impl Shared {
 
 impl Drop for Shared {
     fn drop(&mut self) {
-        // `keep_alive` has gone, so every point has completed, or the slot has failed.
-        Table::vacate(self.timeline);
+        // `keep_alive` has gone, so every point that was given out has completed, or the slot has failed.
+        let named = self.state.lock().named;
+        Table::vacate_beyond(self.timeline, named);
     }
 }

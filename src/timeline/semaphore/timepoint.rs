@@ -24,6 +24,11 @@ impl Timepoint {
         Some(Self { value: shared.scale.value(point.epoch()), shared })
     }
 
+    /// What a queue that waits for it adds to its frontier.
+    pub(crate) fn awaited(&self) -> Frontier {
+        self.shared.awaited(self.value).into()
+    }
+
     /// The value.
     pub fn value(&self) -> u64 {
         self.value
@@ -33,7 +38,7 @@ impl Timepoint {
     /// after the semaphore reaches the value. If that can no longer happen, the memory is
     /// quarantined.
     pub fn point(&self) -> Point {
-        self.shared.name(self.value)
+        self.shared.give_out(self.shared.scale.needed(self.value))
     }
 
     /// Whether the semaphore has reached the value. It does not wait.
@@ -50,7 +55,9 @@ impl Timepoint {
     /// signal at or above the value, less what is known to have completed. `None` until the value
     /// has been reached.
     pub fn frontier(&self) -> Option<Frontier> {
-        self.is_reached().ok()?.then(|| self.shared.inheritance(self.value))
+        let mut frontier = self.is_reached().ok()?.then(|| self.shared.inheritance(self.value))?;
+        Shared::give_out_all(&mut frontier);
+        Some(frontier)
     }
 
     /// Blocks until the semaphore reaches the value. It does not allocate. For a wait that another

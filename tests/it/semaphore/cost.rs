@@ -255,6 +255,32 @@ fn a_failure_outlasts_its_cause_and_any_number_of_later_timelines() {
 }
 
 #[test]
+fn a_failed_semaphore_that_only_a_queue_waited_for_hands_its_timeline_on() {
+    alone("cost::a_failed_semaphore_that_only_a_queue_waited_for_hands_its_timeline_on", || {
+        let pool = Pool::builder(&Device::host()).budget(PAGE).build()?;
+        let (mut timelines, mut given_out) = (std::collections::HashSet::new(), Vec::new());
+        for job in 0..2000 {
+            let (queue, [input]) = (pool.queue()?, semaphores());
+            timelines.insert(input.at(0).point().timeline());
+            queue.wait_for(&input.at(1))?;
+            if job % 1000 == 0 {
+                let (frontier, own) = (queue.frontier(), queue.now());
+                given_out.extend(frontier.points().iter().copied().filter(|&point| point != own));
+            }
+            input.fail(fault("lost"));
+            assert_failed(queue.synchronize(patience()), "lost");
+        }
+        assert!(timelines.len() <= 260, "{}", timelines.len());
+        // Those that the caller has seen are lost for good.
+        let halves = [(); 2].map(|()| pool.allocate(PAGE / 2, &Frontier::new()).unwrap());
+        assert_eq!(given_out.len(), 2);
+        halves.into_iter().zip(given_out).for_each(|(half, point)| half.release(point));
+        assert_eq!(pool.stats().quarantined_bytes, PAGE);
+        Ok(())
+    });
+}
+
+#[test]
 fn a_queue_remembers_few_of_the_timelines_that_have_gone_while_the_device_lags() -> Result<()> {
     let (_sim, pool, [producer, consumer]) = simulated();
     let ([kept, gate], mut latest) = (semaphores(), Frontier::new());
