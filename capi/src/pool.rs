@@ -168,9 +168,8 @@ pub extern "C" fn fencepool_device_open(
         (FENCEPOOL_BACKEND_HOST, _) => {
             Err(Error::new(ErrorKind::Unavailable, "the host's only device is 0"))
         }
-        (FENCEPOOL_BACKEND_CUDA, ordinal) => {
-            Cuda::new(ordinal).map(|it| fencepool_device(Device::new(it.clone()), Driver::Cuda(it)))
-        }
+        (FENCEPOOL_BACKEND_CUDA, ordinal) => Cuda::without_cudarc(ordinal)
+            .map(|it| fencepool_device(Device::new(it.clone()), Driver::Cuda(it))),
         (FENCEPOOL_BACKEND_HIP, ordinal) => {
             Hip::new(ordinal).map(|it| fencepool_device(Device::new(it.clone()), Driver::Hip(it)))
         }

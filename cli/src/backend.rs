@@ -38,7 +38,7 @@ pub fn open(name: &str) -> Result<Target> {
             Ok(Target { device: Device::new(sim.clone()), stamper: None, sim: Some(sim) })
         }
         #[cfg(feature = "cuda")]
-        "cuda" => gpu(fencepool::backend::cuda::Cuda::new(0)?),
+        "cuda" => gpu(fencepool::backend::cuda::Cuda::without_cudarc(0)?),
         #[cfg(feature = "hip")]
         "hip" => gpu(fencepool::backend::hip::Hip::new(0)?),
         _ => Err(Error::input(format!("the {name} backend is not in this build"))),

@@ -10,7 +10,7 @@ LDFLAGS = -shared -pthread -Wl,--version-script=exports.map,-z,nodelete,-z,defs
 HIP = -D__HIP_PLATFORM_AMD__ $(addprefix -isystem ,$(HIP_INCLUDE))
 DEVICE = $(patsubst %,$(OUT)/%.o,calls streams memory kernels)
 
-all: $(OUT)/libcuda.so $(OUT)/libamdhip64.so $(OUT)/hip_api.checked
+all: $(addprefix $(OUT)/,libcuda.so stubs/libcuda.so libamdhip64.so cuda_api.checked hip_api.checked)
 
 $(OUT)/cuda.o: CPPFLAGS = -isystem $(CUDA_INCLUDE)
 $(OUT)/hip.o: CPPFLAGS = $(HIP)
@@ -26,9 +26,19 @@ $(OUT)/libamdhip64.so: $(OUT)/hip.o $(DEVICE)
 	$(CXX) $(LDFLAGS) -Wl,-soname,libamdhip64.so.6 $^ -o $@
 	ln -sf libamdhip64.so $@.6
 
-# The library declares HIP's functions itself, so they are compared with the header too.
-$(OUT)/hip_api.checked: ../../src/backend/hip/api.rs hip_api_to_c.py
+# Like the toolkit's stub, it has the driver's soname and functions, and each returns 34.
+$(OUT)/stubs/libcuda.so: $(OUT)/libcuda.so
+	@mkdir -p $(@D)
+	nm --dynamic --defined-only $< | sed -n 's/.* \(cu.*\)/int \1() { return 34; }/p' |\
+	    $(CC) -shared -fPIC -Wl,-soname,libcuda.so.1 -x c - -o $@
+
+# The library declares the drivers' functions itself, so they are compared with the headers too.
+$(OUT)/cuda_api.checked: CPPFLAGS = -isystem $(CUDA_INCLUDE)
+$(OUT)/cuda_api.checked: HEADERS = cuda.h
+$(OUT)/hip_api.checked: CPPFLAGS = $(HIP)
+$(OUT)/hip_api.checked: HEADERS = hip/hip_runtime_api.h hip/hip_version.h
+$(OUT)/%_api.checked: ../../src/backend/%/api.rs api_to_c.py
 	@mkdir -p $(OUT)
-	python3 hip_api_to_c.py $< > $(OUT)/hip_api.cpp
-	$(CXX) $(CXXFLAGS) $(HIP) -Wno-unused-const-variable -fsyntax-only $(OUT)/hip_api.cpp
+	python3 api_to_c.py $< $(HEADERS) > $(OUT)/$*_api.cpp
+	$(CXX) $(CXXFLAGS) $(CPPFLAGS) -Wno-unused-const-variable -fsyntax-only $(OUT)/$*_api.cpp
 	touch $@

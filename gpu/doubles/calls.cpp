@@ -1,6 +1,7 @@
 // What every driver call goes through, and the `double_*` functions that tests steer it with.
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstdio>
 #include <cstdlib>
@@ -27,8 +28,13 @@ struct AtExit {
 } at_exit;
 
 std::map<std::string, uint64_t> default_settings() {
+  const char* connections = getenv("CUDA_DEVICE_MAX_CONNECTIONS");
   return {{"capacity", uint64_t{16} << 30},
           {"pages", 1},
+          {"ranges", 1},
+          {"peers", 1},
+          {"rdma", 1},
+          {"hardware_queues", connections ? strtoull(connections, nullptr, 10) : 8},
           {"managed", 1},
           {"wait_value", 1},
           {"tolerate_breaches", 0}};
@@ -147,6 +153,7 @@ void double_reset() {
   state().breach.clear();
   state().peak = state().used[0];
   for (int& fault : state().fault) fault = 0;
+  for (auto& peers : state().peers) std::fill_n(peers, kDevices, false);
 }
 
 uint64_t double_count(const char* name) {
@@ -157,6 +164,7 @@ uint64_t double_count(const char* name) {
   if (what == "device_bytes") return s.used[0] + s.used[1];
   if (what == "device_0_bytes") return s.used[0];
   if (what == "peak_bytes") return s.peak;
+  if (what == "modelled_ns") return s.modelled_ns;
   if (what == "events") return s.events.size();
   if (what == "reservations") return s.reservations.size();
   if (what == "graphs") return s.graphs.size();

@@ -7,12 +7,14 @@
 
 using namespace device;
 
-const Vendor device::vendor = {"CUDA", false, true, false};
+const Vendor device::vendor = {"CUDA", false, true, false, true};
 
 static_assert(+kInvalidValue == +CUDA_ERROR_INVALID_VALUE);
 static_assert(+kOutOfMemory == +CUDA_ERROR_OUT_OF_MEMORY);
 static_assert(+kDeinitialized == +CUDA_ERROR_DEINITIALIZED);
 static_assert(+kInvalidDevice == +CUDA_ERROR_INVALID_DEVICE);
+static_assert(+kPeerUnsupported == +CUDA_ERROR_PEER_ACCESS_UNSUPPORTED);
+static_assert(+kPeerAlreadyEnabled == +CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED);
 static_assert(+kNotReady == +CUDA_ERROR_NOT_READY);
 static_assert(+kNotSupported == +CUDA_ERROR_NOT_SUPPORTED);
 static_assert(+kCaptureInvalidated == +CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
@@ -76,6 +78,9 @@ int attribute(CUdevice_attribute attribute) {
       return state().settings["managed"];
     case CU_DEVICE_ATTRIBUTE_CAN_USE_64_BIT_STREAM_MEM_OPS:
       return state().settings["wait_value"];
+    case CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED:
+    case CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED:
+      return state().settings["rdma"];
     case CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED:
       return 1;
     default:
@@ -151,6 +156,8 @@ CUresult cuCtxPopCurrent(CUcontext* context) ANY_CONTEXT(
   depth--;
   if (context) *context = stack[depth])
 CUresult cuCtxGetDevice(CUdevice* device) IN_CONTEXT(*device = call.device)
+CUresult cuCtxEnablePeerAccess(CUcontext owner, unsigned flags)
+  IN_CONTEXT(call.require(flags == 0, "the flags are not 0"); enable_peer(call, owner->device))
 CUresult cuCtxSynchronize() IN_CONTEXT(
   for (auto& stream : state().running) call.require(!stream->capture, "a stream is capturing");
   synchronize_device(call))
@@ -170,8 +177,15 @@ CUresult cuMemHostGetDevicePointer(CUdeviceptr* at, void* host, unsigned flags) 
   call.require(flags == 0 && block_at(address(host)), "the memory is not pinned");
   *at = address(host))
 CUresult cuPointerGetAttribute(void* value, CUpointer_attribute which, CUdeviceptr at) IN_CONTEXT(
-  if (which != CU_POINTER_ATTRIBUTE_DEVICE_POINTER || !block_at(at)) refuse(kInvalidValue);
-  *static_cast<CUdeviceptr*>(value) = at)
+  const Block* block = block_at(at);
+  if (block && which == CU_POINTER_ATTRIBUTE_DEVICE_POINTER) {
+    *static_cast<CUdeviceptr*>(value) = at;
+  } else if (block && which == CU_POINTER_ATTRIBUTE_IS_GPU_DIRECT_RDMA_CAPABLE) {
+    bool page = block->kind == Kind::kPage;
+    *static_cast<int*>(value) = page ? state().physical.at(block->handle).rdma : state().settings["rdma"];
+  } else {
+    refuse(kInvalidValue);
+  })
 CUresult cuMemFreeHost(void* at) IN_CONTEXT(release(call, address(at), true))
 
 // The driver's own stream-ordered allocator, as far as cudarc and the benchmark need. It caches nothing.
@@ -200,7 +214,8 @@ CUresult cuMemAddressFree(CUdeviceptr at, size_t size) IN_CONTEXT(unreserve(call
 CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, size_t size,
                      const CUmemAllocationProp* properties, unsigned long long flags) IN_CONTEXT(
   call.require(flags == 0, "the flags are not 0");
-  *handle = create_physical(call, size, device_of(call, properties)))
+  *handle = create_physical(call, size, device_of(call, properties),
+                            properties->allocFlags.gpuDirectRDMACapable))
 CUresult cuMemRelease(CUmemGenericAllocationHandle handle) IN_CONTEXT(release_physical(call, handle))
 CUresult cuMemMap(CUdeviceptr at, size_t size, size_t offset, CUmemGenericAllocationHandle handle,
                   unsigned long long flags) IN_CONTEXT(
@@ -208,8 +223,12 @@ CUresult cuMemMap(CUdeviceptr at, size_t size, size_t offset, CUmemGenericAlloca
   map(call, {at, size}, handle))
 CUresult cuMemSetAccess(CUdeviceptr at, size_t size, const CUmemAccessDesc* access, size_t count)
   IN_CONTEXT(
-  call.require(count == 1 && access->flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE, "no write access");
-  set_access(call, {at, size}, device_of(call, access->location)))
+  unsigned readers = 0;
+  for (auto* one = access; one < access + count; one++) {
+    call.require(one->flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE, "no write access");
+    readers |= 1u << device_of(call, one->location);
+  }
+  set_access(call, {at, size}, readers))
 CUresult cuMemUnmap(CUdeviceptr at, size_t size) IN_CONTEXT(unmap(call, {at, size}))
 
 // Streams and events.

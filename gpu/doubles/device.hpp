@@ -26,7 +26,9 @@ enum Code {
   kOutOfMemory = 2,
   kDeinitialized = 4,
   kInvalidDevice = 101,
+  kPeerUnsupported = 217,
   kNotReady = 600,
+  kPeerAlreadyEnabled = 704,
   kNotSupported = 801,
   kCaptureInvalidated = 901,
   kCaptureImplicit = 906,
@@ -36,12 +38,15 @@ enum Mode { kGlobal = 0, kThreadLocal = 1, kRelaxed = 2 };
 // Where the vendors differ. Each front defines it.
 struct Vendor {
   const char* name;
-  // A free waits for the whole device, and destroying a stream for that stream.
+  // A free or an unmapping waits for the whole device, a mapping for the null stream, and destroying
+  // a stream for that stream.
   bool frees_wait;
   // An event may be recorded again while it is pending.
   bool records_over_pending;
   // Using an event looks at the stream that recorded it, which must exist and not be capturing.
   bool events_need_stream;
+  // A reserved range has the alignment that was asked for.
+  bool aligns_ranges;
 };
 extern const Vendor vendor;
 
@@ -67,6 +72,10 @@ struct Work {
   uint64_t value = 0;
   // A test's stall stands for a slow kernel, not for a wait on the host.
   bool stall = false;
+  // Its place among all the work of the process.
+  uint64_t number = 0;
+  // A copy engine reaches the slabs of any device.
+  bool copies = false;
   // A user object, which lasts as long as any graph or launch that has this work.
   std::shared_ptr<void> keeps;
 };
@@ -74,6 +83,8 @@ using Graph = std::vector<Work>;
 struct Stream {
   uint64_t id = 0, submitted = 0, finished = 0;
   int device = 0;
+  // It picks the hardware queue.
+  size_t slot = 0;
   bool blocking = false, destroyed = false;
   std::deque<Work> queue;
   std::condition_variable changed;
@@ -96,11 +107,15 @@ struct Block {
   int device;
   // Pages only.
   uint64_t handle = 0;
-  bool accessible = true;
+  // A bit for each device that may touch it.
+  unsigned readers = 0;
 };
 struct Physical {
   size_t size;
   int device;
+  // Where its bytes are in the file of all pages.
+  uint64_t offset;
+  bool rdma;
   int references = 1;
   bool released = false;
 };
@@ -117,6 +132,9 @@ struct State {
   std::string breach;
   int fault[kDevices] = {};
   uint64_t next_id = 1, used[kDevices] = {}, peak = 0;
+  uint64_t modelled_ns = 0;
+  // Whether the first device has enabled access to the second.
+  bool peers[kDevices][kDevices] = {};
   // Indexed by handle, lowest free first, so that handles are reused at once.
   std::vector<std::shared_ptr<Stream>> streams;
   std::shared_ptr<Stream> legacy[kDevices];
@@ -177,13 +195,14 @@ uintptr_t allocate(Call& call, size_t size, Kind kind);
 void release(Call& call, uintptr_t at, bool pinned);
 void release_in_order(Call& call, uintptr_t at, const void* stream);
 const Block* block_at(uintptr_t at);
-bool accessible(Range range);
+void require_reach(Call& call, const Work& work, int device);
+void enable_peer(Call& call, int owner);
 uintptr_t reserve(Call& call, size_t size, size_t alignment);
 void unreserve(Call& call, Range range);
-uint64_t create_physical(Call& call, size_t size, int device);
+uint64_t create_physical(Call& call, size_t size, int device, bool rdma);
 void release_physical(Call& call, uint64_t handle);
 void map(Call& call, Range range, uint64_t handle);
-void set_access(Call& call, Range range, int device);
+void set_access(Call& call, Range range, unsigned readers);
 void unmap(Call& call, Range range);
 void fill(Call& call, const void* stream, uintptr_t at, uint32_t value, size_t width, size_t count);
 void copy(Call& call, const void* stream, uintptr_t to, uintptr_t from, size_t size);

@@ -9,12 +9,13 @@
 
 using namespace device;
 
-const Vendor device::vendor = {"HIP", true, false, true};
+const Vendor device::vendor = {"HIP", true, false, true, false};
 
 static_assert(+kInvalidValue == +hipErrorInvalidValue);
 static_assert(+kOutOfMemory == +hipErrorOutOfMemory);
 static_assert(+kDeinitialized == +hipErrorDeinitialized);
 static_assert(+kInvalidDevice == +hipErrorInvalidDevice);
+static_assert(+kPeerAlreadyEnabled == +hipErrorPeerAccessAlreadyEnabled);
 static_assert(+kNotReady == +hipErrorNotReady);
 static_assert(+kNotSupported == +hipErrorNotSupported);
 static_assert(+kCaptureInvalidated == +hipErrorStreamCaptureInvalidated);
@@ -40,9 +41,8 @@ thread_local int current = 0;
 thread_local hipError_t last_error = hipSuccess;
 
 hipError_t any_device(const char* name, const std::function<void(Call&)>& body) {
-  auto code = hipError_t(call(name, body));
-  if (code != hipSuccess) last_error = code;
-  return code;
+  // The header has it be the result of the thread's last call, so a success erases it too.
+  return last_error = hipError_t(call(name, body));
 }
 
 int checked(int device) {
@@ -92,6 +92,7 @@ const char* hipGetErrorName(hipError_t code) {
   }
 }
 hipError_t hipGetLastError() { return std::exchange(last_error, hipSuccess); }
+hipError_t hipPeekAtLastError() { return last_error; }
 
 // Devices.
 hipError_t hipInit(unsigned flags) ANY_DEVICE(call.require(flags == 0, "the flags are not 0"))
@@ -101,6 +102,13 @@ hipError_t hipGetDevice(int* device) ANY_DEVICE(*device = current)
 hipError_t hipSetDevice(int device) ANY_DEVICE(current = checked(device))
 hipError_t hipDeviceGetAttribute(int* value, hipDeviceAttribute_t which, int device)
   ANY_DEVICE(checked(device); *value = attribute(which))
+hipError_t hipDeviceTotalMem(size_t* bytes, hipDevice_t device)
+  ANY_DEVICE(checked(device); *bytes = state().settings["capacity"])
+hipError_t hipDeviceCanAccessPeer(int* can, int device, int owner)
+  ANY_DEVICE(*can = checked(device) != checked(owner) && state().settings["peers"])
+hipError_t hipDeviceEnablePeerAccess(int owner, unsigned flags)
+  ON_DEVICE(call.require(flags == 0, "the flags are not 0"); enable_peer(call, checked(owner)))
+hipError_t hipDeviceSynchronize() ON_DEVICE(synchronize_device(call))
 
 // Memory.
 hipError_t hipMalloc(void** at, size_t size) ON_DEVICE(*at = pointer(allocate(call, size, Kind::kDevice)))
@@ -132,7 +140,7 @@ hipError_t hipMemAddressFree(void* at, size_t size) ON_DEVICE(unreserve(call, {a
 hipError_t hipMemCreate(hipMemGenericAllocationHandle_t* handle, size_t size,
                         const hipMemAllocationProp* properties, unsigned long long flags) ON_DEVICE(
   call.require(flags == 0, "the flags are not 0");
-  *handle = hipMemGenericAllocationHandle_t(create_physical(call, size, device_of(call, properties))))
+  *handle = hipMemGenericAllocationHandle_t(create_physical(call, size, device_of(call, properties), false)))
 hipError_t hipMemRelease(hipMemGenericAllocationHandle_t handle)
   ON_DEVICE(release_physical(call, address(handle)))
 hipError_t hipMemMap(void* at, size_t size, size_t offset, hipMemGenericAllocationHandle_t handle,
@@ -141,8 +149,12 @@ hipError_t hipMemMap(void* at, size_t size, size_t offset, hipMemGenericAllocati
   map(call, {address(at), size}, address(handle)))
 hipError_t hipMemSetAccess(void* at, size_t size, const hipMemAccessDesc* access, size_t count)
   ON_DEVICE(
-  call.require(count == 1 && access->flags == hipMemAccessFlagsProtReadWrite, "no write access");
-  set_access(call, {address(at), size}, device_of(call, access->location)))
+  unsigned readers = 0;
+  for (auto* one = access; one < access + count; one++) {
+    call.require(one->flags == hipMemAccessFlagsProtReadWrite, "no write access");
+    readers |= 1u << device_of(call, one->location);
+  }
+  set_access(call, {address(at), size}, readers))
 hipError_t hipMemUnmap(void* at, size_t size) ON_DEVICE(unmap(call, {address(at), size}))
 
 // Streams and events.

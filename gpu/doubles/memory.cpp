@@ -1,8 +1,11 @@
 // Allocations, virtual ranges, and the fills and copies that touch them.
+#include <fcntl.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 #include "device.hpp"
 
@@ -11,6 +14,20 @@ namespace {
 
 // Allocations start this far into their mapping, so they have no more alignment than is promised.
 constexpr size_t kSkew = 256;
+
+// What the calls take for a page of 2 MiB, by vAttention's measurements (arXiv 2405.04437).
+constexpr uint64_t kCreateNs = 29'000, kMapNs = 2'000, kSetAccessNs = 38'000;
+constexpr uint64_t kUnmapNs = 34'000, kReleaseNs = 23'000;
+
+// Every page is a piece of this file, so that it has the same bytes wherever it is mapped.
+int page_file() {
+  static int file = [] {
+    int made = memfd_create("pages", MFD_CLOEXEC);
+    if (made < 0 || ftruncate(made, off_t{1} << 62)) refuse(kOutOfMemory);
+    return made;
+  }();
+  return file;
+}
 
 void* pointer(uintptr_t at) { return reinterpret_cast<void*>(at); }
 
@@ -53,6 +70,7 @@ void drop_reference(uint64_t handle) {
   Physical& physical = state().physical.at(handle);
   if (--physical.references > 0) return;
   state().used[physical.device] -= physical.size;
+  fallocate(page_file(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, physical.offset, physical.size);
   state().physical.erase(handle);
 }
 
@@ -79,6 +97,7 @@ uintptr_t allocate(Call& call, size_t size, Kind kind) {
   if (size > SIZE_MAX / 2) refuse(kOutOfMemory);
   uintptr_t at = map_anonymous(0, size + kSkew, PROT_READ | PROT_WRITE) + kSkew;
   if (kind == Kind::kDevice) charge(call.device, size);
+  state().modelled_ns += kCreateNs;
   state().blocks[at] = Block{size, kind, call.device};
   return at;
 }
@@ -92,6 +111,7 @@ void release(Call& call, uintptr_t at, bool pinned) {
   require_idle(call, {at, found->second.size});
   call.require(!any_stream_waits_for_the_host(), "it may wait, and a stream waits for the host");
   forget(at);
+  state().modelled_ns += kReleaseNs;
   if (vendor.frees_wait) synchronize_device(call);
 }
 
@@ -112,25 +132,38 @@ const Block* block_at(uintptr_t at) {
   return at - after->first < after->second.size ? &after->second : nullptr;
 }
 
-bool accessible(Range range) {
-  for (uintptr_t at = range.at; at - range.at < range.size;) {
-    const Block* block = block_at(at);
-    if (!block || !block->accessible) return false;
-    at = std::prev(state().blocks.upper_bound(at))->first + block->size;
+void require_reach(Call& call, const Work& work, int device) {
+  for (Range range : work.touches) {
+    for (uintptr_t at = range.at; at - range.at < range.size;) {
+      const Block* block = block_at(at);
+      bool page = block && block->kind == Kind::kPage;
+      call.require(block && (!page || block->readers), "the work touches memory that is not there");
+      // Enabling peer access on the context does nothing for pages.
+      bool reached = page ? block->readers >> device & 1
+                          : block->kind != Kind::kDevice || block->device == device ||
+                                work.copies || state().peers[device][block->device];
+      call.require(reached, "the work's device cannot reach the memory");
+      at = std::prev(state().blocks.upper_bound(at))->first + block->size;
+    }
   }
-  return true;
+}
+
+void enable_peer(Call& call, int owner) {
+  call.require(owner != call.device, "a device is not its own peer");
+  if (!state().settings["peers"]) refuse(kPeerUnsupported);
+  if (std::exchange(state().peers[call.device][owner], true)) refuse(kPeerAlreadyEnabled);
 }
 
 uintptr_t reserve(Call& call, size_t size, size_t alignment) {
-  if (!state().settings["pages"]) refuse(kNotSupported);
+  if (!state().settings["pages"] || !state().settings["ranges"]) refuse(kNotSupported);
   call.require(size > 0 && size % kPage == 0, "the size is no multiple of the granularity");
   call.require((alignment & (alignment - 1)) == 0, "the alignment is no power of two");
   if (size > SIZE_MAX / 2) refuse(kOutOfMemory);
   alignment = std::max(alignment, kPage);
-  uintptr_t wide = map_anonymous(0, size + alignment, PROT_NONE);
-  uintptr_t at = (wide + alignment - 1) & ~(alignment - 1);
+  uintptr_t wide = map_anonymous(0, size + 2 * alignment, PROT_NONE);
+  uintptr_t at = ((wide + alignment - 1) & ~(alignment - 1)) + (vendor.aligns_ranges ? 0 : 65536);
   if (at > wide) munmap(pointer(wide), at - wide);
-  munmap(pointer(at + size), wide + alignment - at);
+  munmap(pointer(at + size), wide + 2 * alignment - at);
   state().reservations[at] = size;
   return at;
 }
@@ -144,13 +177,17 @@ void unreserve(Call& call, Range range) {
   munmap(pointer(range.at), range.size);
 }
 
-uint64_t create_physical(Call& call, size_t size, int device) {
+uint64_t create_physical(Call& call, size_t size, int device, bool rdma) {
+  static uint64_t offset = 0;
   call.unsafe_in_capture();
   call.require(size > 0 && size % kPage == 0, "the size is no multiple of the granularity");
   call.require(device == call.device, "the memory is not for the current device");
+  if (rdma && !state().settings["rdma"]) refuse(kNotSupported);
   check_room(device, size);
   charge(device, size);
-  state().physical[state().next_id] = Physical{size, device};
+  state().physical[state().next_id] = Physical{size, device, offset, rdma};
+  offset += size;
+  state().modelled_ns += kCreateNs;
   return state().next_id++;
 }
 
@@ -158,11 +195,14 @@ void release_physical(Call& call, uint64_t handle) {
   auto found = state().physical.find(handle);
   call.require(found != state().physical.end() && !found->second.released, "no such handle");
   found->second.released = true;
+  state().modelled_ns += kReleaseNs;
   drop_reference(handle);
 }
 
 void map(Call& call, Range range, uint64_t handle) {
   call.unsafe_in_capture();
+  auto null = state().legacy[call.device];
+  if (vendor.frees_wait && null) await(call, {null, null->submitted});
   auto found = state().physical.find(handle);
   call.require(found != state().physical.end() && !found->second.released, "no such handle");
   call.require(range.at % kPage == 0 && range.size == found->second.size,
@@ -173,24 +213,39 @@ void map(Call& call, Range range, uint64_t handle) {
                "the range is not reserved");
   call.require(!any_block_in(range), "the range is already mapped");
   found->second.references++;
-  state().blocks[range.at] = Block{range.size, Kind::kPage, found->second.device, handle, false};
+  state().blocks[range.at] = Block{range.size, Kind::kPage, found->second.device, handle};
+  state().modelled_ns += kMapNs;
 }
 
-void set_access(Call& call, Range range, int device) {
+// One call may cover any number of whole mappings that lie side by side.
+void set_access(Call& call, Range range, unsigned readers) {
   call.unsafe_in_capture();
-  Block& block = whole_mapping(call, range);
-  call.require(device == block.device, "access is set for another device");
-  map_anonymous(range.at, range.size, PROT_READ | PROT_WRITE);
-  block.accessible = true;
+  call.require(range.size > 0 && range.size % kPage == 0, "the range is not of whole mappings");
+  for (uintptr_t at = range.at; at < range.at + range.size;) {
+    const Block* found = block_at(at);
+    Block& block = whole_mapping(call, {at, found ? found->size : 0});
+    if (readers != 1u << block.device && !state().settings["peers"]) refuse(kInvalidDevice);
+    if (!block.readers && mmap(pointer(at), block.size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED,
+                               page_file(), state().physical.at(block.handle).offset) == MAP_FAILED) {
+      refuse(kOutOfMemory);
+    }
+    block.readers |= readers;
+    at += block.size;
+  }
+  state().modelled_ns += kSetAccessNs;
 }
 
 void unmap(Call& call, Range range) {
   call.unsafe_in_capture();
   uint64_t handle = whole_mapping(call, range).handle;
   require_idle(call, range);
+  call.require(!vendor.frees_wait || !any_stream_waits_for_the_host(),
+               "it waits, and a stream waits for the host");
   map_anonymous(range.at, range.size, PROT_NONE);
   state().blocks.erase(range.at);
   drop_reference(handle);
+  state().modelled_ns += kUnmapNs;
+  if (vendor.frees_wait) synchronize_device(call);
 }
 
 void fill(Call& call, const void* stream, uintptr_t at, uint32_t value, size_t width,
@@ -212,6 +267,7 @@ void copy(Call& call, const void* stream, uintptr_t to, uintptr_t from, size_t s
   if (size == 0) return;
   if (!to || !from) refuse(kInvalidValue);
   Work work;
+  work.copies = true;
   std::shared_ptr<std::vector<char>> staged;
   if (block_at(from)) {
     work.touches.push_back({from, size});

@@ -18,6 +18,18 @@ bool word_reached(const Work& work) {
   return !work.word || __atomic_load_n(work.word, __ATOMIC_ACQUIRE) >= work.value;
 }
 
+// Streams share a few hardware queues, and a wait on a word holds up all that follows it in one.
+bool behind_a_hold(const Stream& stream, const Work& work) {
+  uint64_t queues = state().settings["hardware_queues"];
+  if (queues == 0) return false;
+  return std::any_of(state().running.begin(), state().running.end(), [&](auto& other) {
+    if (other->device != stream.device || other->slot % queues != stream.slot % queues) return false;
+    if (other->queue.empty()) return false;
+    const Work& first = other->queue.front();
+    return first.number < work.number && !first.stall && !word_reached(first);
+  });
+}
+
 void execute(const Work& work, int fault) {
   if (!work.run || (fault && work.kind != Work::kCallback)) return;
   if (work.kind == Work::kKernel) return work.run(fault);
@@ -38,7 +50,7 @@ void serve(std::shared_ptr<Stream> stream) {
     // It stays at the front while it runs, so that a free can see what it touches.
     const Work& work = stream->queue.front();
     while (!fault && !work.after.reached()) work.after.stream->changed.wait(lock);
-    while (!fault && !word_reached(work)) {
+    while (!fault && (!word_reached(work) || behind_a_hold(*stream, work))) {
       stream->changed.wait_for(lock, std::chrono::microseconds(200));
     }
     int seen = fault;
@@ -137,6 +149,7 @@ void* create_stream(Call& call, bool blocking) {
   size_t slot = std::find(streams.begin(), streams.end(), nullptr) - streams.begin();
   if (slot == streams.size()) streams.emplace_back();
   streams[slot] = start(call.device, blocking);
+  streams[slot]->slot = slot + 1;
   return reinterpret_cast<void*>(kFirstStream + slot * kStride);
 }
 
@@ -155,9 +168,8 @@ void destroy_stream(Call& call, const void* handle) {
 
 void enqueue(Call& call, const void* handle, Work work) {
   auto stream = target(call, handle);
-  for (Range range : work.touches) {
-    call.require(accessible(range), "the work touches memory that is not there");
-  }
+  require_reach(call, work, stream->device);
+  work.number = state().next_id++;
   if (work.kind == Work::kCallback) outside_capture(call, *stream, "it cannot be captured");
   if (stream->capture) {
     if (stream->invalidated) refuse(kCaptureInvalidated);

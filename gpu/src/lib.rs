@@ -1,4 +1,8 @@
-//! Runs the examples of docs/gpu.md as tests.
+//! What the GPU script and the tests share. It also runs the examples of docs/gpu.md as tests.
+
+mod probe;
+
+pub use probe::OnQueue;
 
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/gpu.md")]

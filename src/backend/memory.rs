@@ -4,7 +4,7 @@ use std::fmt::Debug;
 use std::num::NonZeroUsize;
 use std::ptr::NonNull;
 
-use super::Stream;
+use super::{Backend, Stream};
 use crate::{Error, ErrorKind, Properties, Result};
 
 /// Memory obtained from a backend: a handle and a size, with an address where there are addresses.
@@ -55,11 +55,45 @@ impl Slab {
     }
 }
 
+/// Why a run of pages was not mapped, and what could not be undone.
+#[derive(Clone, Debug)]
+pub struct Unfinished {
+    /// The first error.
+    pub error: Error,
+    /// 0, unless undoing the run failed too. So many of its first places are then still mapped,
+    /// perhaps without access, and the pool quarantines them.
+    pub left: u64,
+}
+
+impl Unfinished {
+    /// Undoes the first `done` pages of a run, from the last, until that fails.
+    pub(super) fn after(error: Error, done: u64, mut undo: impl FnMut(u64) -> Result<()>) -> Self {
+        let stuck = (0..done).rev().find(|&page| undo(page).is_err());
+        Self { error, left: stuck.map_or(0, |page| page + 1) }
+    }
+
+    /// Maps `count` pages one by one, or none.
+    pub(super) fn run(
+        count: u64,
+        mut map: impl FnMut(u64) -> Result<()>,
+        undo: impl FnMut(u64) -> Result<()>,
+    ) -> Result<(), Self> {
+        let failure = (0..count).find_map(|page| Some((map(page).err()?, page)));
+        failure.map_or(Ok(()), |(error, done)| Err(Self::after(error, done, undo)))
+    }
+}
+
+impl From<Error> for Unfinished {
+    fn from(error: Error) -> Self {
+        Self { error, left: 0 }
+    }
+}
+
 /// One kind of memory on one device.
 ///
 /// [`allocate`](Self::allocate) and [`release`](Self::release) are all that is required. Memory
-/// that can grow a virtual range also implements [`page_size`](Self::page_size) and the four calls
-/// after it. A call that fails changes nothing. When the driver has no room, the error is
+/// that can grow a virtual range also implements [`page_size`](Self::page_size), `reserve`,
+/// `commit`, `decommit` and `unreserve`. A call that fails changes nothing. When the driver has no room, the error is
 /// [`ErrorKind::OutOfMemory`], which the pool waits out; it reports any other to its caller.
 ///
 /// # Safety
@@ -92,6 +126,20 @@ pub unsafe trait Memory: Debug + Send + Sync + 'static {
     /// needs more fails at once, and does not wait for room.
     fn largest_slab(&self) -> u64 {
         u64::MAX
+    }
+
+    /// The most bytes of this memory that the device could ever hold, whoever has them now. A request
+    /// that needs more fails at once. It makes no driver call.
+    fn capacity(&self) -> u64 {
+        u64::MAX
+    }
+
+    /// Whether obtaining `size` more bytes keeps the driver within the `room` that the budget has
+    /// left, which is at least `size`. Only memory that puts off its frees can say no. The pool then
+    /// waits, as if the driver had no room.
+    fn admits(&self, size: u64, room: u64) -> bool {
+        let _ = (size, room);
+        true
     }
 
     /// Obtains a slab of `size` bytes, all committed. `size` is never 0.
@@ -142,6 +190,71 @@ pub unsafe trait Memory: Debug + Send + Sync + 'static {
         Err(no_pages())
     }
 
+    /// Commits `pages` pages from `offset` on, all or none, in as few steps as the driver allows.
+    /// Each is then as if [`commit`](Self::commit) had committed it.
+    ///
+    /// # Errors
+    ///
+    /// See the [trait](Memory), and [`Unfinished`].
+    ///
+    /// # Safety
+    ///
+    /// As for `commit`, of each page.
+    unsafe fn commit_run(&self, range: &Slab, offset: u64, pages: u64) -> Result<(), Unfinished> {
+        let size = self.page_size().ok_or_else(no_pages)?;
+        // SAFETY: the caller's, and nothing has touched a page that is undone.
+        unsafe {
+            Unfinished::run(
+                pages,
+                |page| self.commit(range, offset + page * size),
+                |page| self.decommit(range, offset + page * size),
+            )
+        }
+    }
+
+    /// Whether [`remap`](Self::remap) and [`unmap`](Self::unmap) work.
+    fn moves_pages(&self) -> bool {
+        false
+    }
+
+    /// Maps the pages at `from`, each a range and an offset, side by side from `offset` on in `range`
+    /// too, all or none. They keep their bytes, and work may still touch them at their old places.
+    ///
+    /// Each new place then holds a committed page like any other. Each old one is *retired*, and
+    /// stays mapped until [`unmap`](Self::unmap). A page is released with its last mapping.
+    ///
+    /// # Errors
+    ///
+    /// See the [trait](Memory), and [`Unfinished`]. No page is then retired.
+    ///
+    /// # Safety
+    ///
+    /// All the ranges came from this object. The pages are committed, and differ from each other.
+    /// Nothing is mapped at the new places, which lie in `range`.
+    unsafe fn remap(
+        &self,
+        from: &[(Slab, u64)],
+        range: &Slab,
+        offset: u64,
+    ) -> Result<(), Unfinished> {
+        let _ = (from, range, offset);
+        Err(no_moves().into())
+    }
+
+    /// Removes the mapping at a place that [`remap`](Self::remap) retired.
+    ///
+    /// # Errors
+    ///
+    /// Whatever the driver reports. The pool then never uses the place again.
+    ///
+    /// # Safety
+    ///
+    /// The place was retired through this object, and nothing touches the page there any more.
+    unsafe fn unmap(&self, range: &Slab, offset: u64) -> Result<()> {
+        let _ = (range, offset);
+        Err(no_moves())
+    }
+
     /// Gives back the one page at `offset` in a reserved range.
     ///
     /// # Errors
@@ -164,10 +277,29 @@ pub unsafe trait Memory: Debug + Send + Sync + 'static {
     ///
     /// # Safety
     ///
-    /// The range came from this object, and none of its pages is committed.
+    /// The range came from this object, and nothing is mapped in it.
     unsafe fn unreserve(&self, range: Slab) -> Result<()> {
         let _ = range;
         Err(no_pages())
+    }
+
+    /// Lets work on another device touch all that this object has obtained, and obtains later.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Unsupported`] if that device has no way to this memory.
+    fn allow_peer(&self, peer: &dyn Backend) -> Result<()> {
+        let _ = peer;
+        Err(Error::fixed(ErrorKind::Unsupported, "this memory cannot be opened to another device"))
+    }
+
+    /// The same for a network card that registers it for RDMA.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Unsupported`] if the driver does not offer that.
+    fn allow_rdma(&self) -> Result<()> {
+        Err(Error::fixed(ErrorKind::Unsupported, "this memory cannot be opened to a network card"))
     }
 
     /// Frees memory of this kind that its owner allocated straight from the driver.
@@ -187,4 +319,8 @@ pub unsafe trait Memory: Debug + Send + Sync + 'static {
 
 pub(super) fn no_pages() -> Error {
     Error::fixed(ErrorKind::Unsupported, "this memory comes in slabs, not pages")
+}
+
+pub(super) fn no_moves() -> Error {
+    Error::fixed(ErrorKind::Unsupported, "this memory cannot move its pages")
 }

@@ -18,7 +18,7 @@ use std::any::Any;
 use std::fmt::Debug;
 use std::sync::Arc;
 
-pub use memory::{Memory, Slab};
+pub use memory::{Memory, Slab, Unfinished};
 pub use stream::{Completion, Marker, Stream};
 
 use crate::{Properties, Result};

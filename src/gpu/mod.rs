@@ -2,6 +2,7 @@
 
 mod event;
 mod graph;
+mod share;
 #[cfg(feature = "cuda")]
 mod typed;
 

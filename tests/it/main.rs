@@ -12,6 +12,7 @@ mod fitting;
 mod footprint;
 mod futures;
 mod limits;
+mod pages;
 mod properties;
 mod protocol;
 mod quarantine;

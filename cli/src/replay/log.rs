@@ -31,6 +31,15 @@ impl Log {
                 (Call::Decommit { address, size } | Call::Release { address, size }, _) => {
                     writeln!(out, "{row},decommit,{address},{size},,")?;
                 }
+                (Call::Retire { address, size }, _) => {
+                    writeln!(out, "{row},retire,{address},{size},,")?
+                }
+                (Call::Remap { address, size }, _) => {
+                    writeln!(out, "{row},remap,{address},{size},,")?
+                }
+                (Call::Unmap { address, size }, _) => {
+                    writeln!(out, "{row},unmap,{address},{size},,")?
+                }
                 (Call::Record { stream, marker }, _) => {
                     writeln!(out, "{row},record,,,{},{marker}", name(stream))?
                 }

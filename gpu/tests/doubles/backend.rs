@@ -201,7 +201,7 @@ on_both! {
         let backend = rig.backend_with(0, false);
         let (memory, stream) = (backend.memory(Properties::DEVICE).unwrap(), backend.stream().unwrap());
         let hold = stream.hold().unwrap();
-        for size in [4, 2, 1].map(|size| size * MIB) {
+        for size in [4, 4, 4].map(|size| size * MIB) {
             // SAFETY: nothing has touched it.
             unsafe { memory.release(memory.allocate(size).unwrap()).unwrap() };
         }

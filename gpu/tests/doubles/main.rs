@@ -5,6 +5,8 @@ mod contracts;
 mod events;
 mod foreign;
 mod graphs;
+mod neighbours;
+mod pages;
 mod pools;
 mod process;
 mod replay;

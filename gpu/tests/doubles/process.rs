@@ -1,6 +1,6 @@
 //! What takes a process of its own: exit, fork, and a driver that is missing or too old.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 use std::{env, fs};
 
@@ -31,6 +31,11 @@ fn rerun(prepare: impl FnOnce(&mut Command)) -> Option<Output> {
     let output = command.output().unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     Some(output)
+}
+
+fn doubles() -> PathBuf {
+    let folders = env::var_os("LD_LIBRARY_PATH").unwrap();
+    env::split_paths(&folders).find(|folder| folder.join("libcuda.so").exists()).unwrap()
 }
 
 fn printed(output: &Output, text: &str) {
@@ -121,17 +126,15 @@ fn hip_gives_a_forked_child_a_clear_error() {
 fn a_library_that_lacks_a_function_is_an_error_that_names_it() {
     let prepare = |command: &mut Command| {
         // Each double stands in for a driver of the other vendor, and so has none of its functions.
-        let doubles = env::split_paths(&env::var_os("LD_LIBRARY_PATH").unwrap())
-            .find(|folder| folder.join("libcuda.so").exists())
-            .unwrap();
+        let doubles = doubles();
         let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("swapped");
         fs::create_dir_all(&folder).unwrap();
-        fs::copy(doubles.join("libamdhip64.so"), folder.join("libcuda.so")).unwrap();
+        fs::copy(doubles.join("libamdhip64.so"), folder.join("libcuda.so.1")).unwrap();
         command.env("LD_LIBRARY_PATH", folder);
         command.env("FENCEPOOL_HIP_LIBRARY", doubles.join("libcuda.so"));
     };
     if let Some(output) = rerun(prepare) {
-        printed(&output, "libcuda.so has no cuInit");
+        printed(&output, "libcuda.so.1 has no cuInit");
         return printed(&output, "has no hipInit");
     }
     for error in [Cuda::new(0).unwrap_err(), Hip::new(0).unwrap_err()] {
@@ -144,7 +147,10 @@ fn a_library_that_lacks_a_function_is_an_error_that_names_it() {
 fn a_driver_with_no_device_is_an_error_that_names_the_library() {
     const NO_DEVICE: i32 = 100;
     if let Some(output) = rerun(|_| ()) {
-        printed(&output, "libcuda.so has no device to offer: cuInit failed: CUDA_ERROR_NO_DEVICE");
+        printed(
+            &output,
+            "libcuda.so.1 has no device to offer: cuInit failed: CUDA_ERROR_NO_DEVICE",
+        );
         return printed(&output, "libamdhip64.so has no device to offer: hipInit failed");
     }
     for vendor in [Vendor::Cuda, Vendor::Hip] {
@@ -157,4 +163,46 @@ fn a_driver_with_no_device_is_an_error_that_names_the_library() {
         assert_eq!(error.kind(), ErrorKind::Unavailable);
         println!("{error}");
     }
+}
+
+#[test]
+fn the_toolkits_stub_is_passed_over_or_named() {
+    let prepare = |command: &mut Command| {
+        let path = env::join_paths([doubles().join("stubs"), doubles()]).unwrap();
+        command.env("LD_LIBRARY_PATH", path);
+    };
+    if let Some(output) = rerun(prepare) {
+        return printed(&output, "libcuda.so is the CUDA toolkit's stub, and not the driver: take");
+    }
+    println!("{}", Cuda::new(0).unwrap_err());
+    let queue = fencepool::Device::new(Cuda::without_cudarc(0).unwrap()).queue().unwrap();
+    crate::rig::write(&queue, queue.alloc(MIB).unwrap().address(), 1);
+    finish(&queue);
+    assert!(CudaQueue::new(queue.pool()).unwrap_err().to_string().contains("stub"));
+}
+
+/// cudarc refuses to build if it asks an nvcc that is newer than it knows, and with an old one it
+/// declares too little. So this builds afresh, and shows that no nvcc is asked.
+#[test]
+fn the_c_library_builds_whichever_nvcc_is_on_the_path() {
+    use std::os::unix::fs::PermissionsExt;
+
+    let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("nvcc");
+    fs::create_dir_all(&folder).unwrap();
+    let (nvcc, asked) = (folder.join("nvcc"), folder.join("nvcc.asked"));
+    let _ = fs::remove_file(&asked);
+    let version = "echo; echo; echo; echo 'Cuda compilation tools, release 13.5, V13.5.1'";
+    fs::write(&nvcc, format!("#!/bin/sh\ntouch \"$0.asked\"\n{version}\n")).unwrap();
+    fs::set_permissions(&nvcc, fs::Permissions::from_mode(0o755)).unwrap();
+    let path = env::var_os("PATH").unwrap();
+    let path =
+        env::join_paths([folder.clone()].into_iter().chain(env::split_paths(&path))).unwrap();
+    let built = Command::new(env!("CARGO"))
+        .args(["check", "--quiet", "--package", "fencepool-capi", "--target-dir"])
+        .arg(folder.join("target"))
+        .env("PATH", path)
+        .output()
+        .unwrap();
+    assert!(built.status.success(), "{}", String::from_utf8_lossy(&built.stderr));
+    assert!(!asked.exists());
 }

@@ -3,127 +3,106 @@
 // `Driver`) or point to locals of the type that the driver writes.
 #![allow(clippy::undocumented_unsafe_blocks)]
 
-use std::mem::{self, ManuallyDrop};
+use std::any::Any;
 use std::ptr::{NonNull, null_mut};
 use std::sync::{Arc, OnceLock};
 
-use cudarc::driver::sys::CUdevice_attribute::*;
-use cudarc::driver::sys::CUstreamCaptureMode::*;
-use cudarc::driver::sys::{self, CUresult};
-use cudarc::driver::{CudaContext, CudaStream};
-
-use super::api::{self, call};
+use super::api::*;
+use super::interop::Shared;
+use super::runtime::{Runtime, call};
 use crate::backend::gpu::driver::{
     Abilities, Call, Capture, Driver, Handle, HostFunction, Kind, Word, address, handle, out,
     pointer, run_host_function,
 };
 use crate::backend::gpu::process::Visit;
+use crate::{Error, ErrorKind};
 
 #[derive(Debug)]
 pub struct CudaDriver {
-    pub context: ManuallyDrop<Arc<CudaContext>>,
-    /// cudarc waits for the whole device whenever its count of streams leaves 0. This one keeps
-    /// that from happening again after the first, when it could wait for a held stream.
-    anchor: OnceLock<Arc<CudaStream>>,
+    pub cuda: &'static Runtime,
+    pub ordinal: usize,
+    pub context: Handle,
+    /// Set from the start, unless this has retained the primary context itself.
+    pub shared: OnceLock<Shared>,
+    is_retained: bool,
     abilities: Abilities,
 }
 
-/// Runs cudarc's code, which makes a context current and leaves it so, and puts the old one back.
-pub fn keeping_context<T>(calls: impl FnOnce() -> T) -> Call<T> {
-    let _visit = Visit::begin()?;
-    let current = || out(null_mut(), |context| unsafe { call!(cuCtxGetCurrent(context)) });
-    let before = current()?;
-    let result = calls();
-    if current().is_ok_and(|after| after != before) {
-        unsafe { call!(cuCtxSetCurrent(before))? };
-    }
-    Ok(result)
+fn location(id: CUdevice) -> CUmemLocation {
+    CUmemLocation { r#type: CU_MEM_LOCATION_TYPE_DEVICE, id }
 }
 
-fn location(device: sys::CUdevice) -> sys::CUmemLocation {
-    // The fields' names depend on the CUDA version that the user chose, and the layout does not.
-    let fields = [sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as i32, device];
-    unsafe { mem::transmute::<[i32; 2], sys::CUmemLocation>(fields) }
-}
-
-fn page_properties(device: sys::CUdevice) -> sys::CUmemAllocationProp {
-    sys::CUmemAllocationProp {
-        type_: sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
+fn page_properties(device: CUdevice, rdma: bool) -> CUmemAllocationProp {
+    let mut flags = [0; 8];
+    flags[RDMA_FLAG] = rdma.into();
+    CUmemAllocationProp {
+        r#type: CU_MEM_ALLOCATION_TYPE_PINNED,
+        requestedHandleTypes: 0,
         location: location(device),
-        // Not shareable, and no flags.
-        ..unsafe { mem::zeroed() }
+        win32HandleMetaData: null_mut(),
+        allocFlags: flags,
+    }
+}
+
+fn abilities(cuda: &Runtime, device: CUdevice) -> Abilities {
+    // A driver that does not know an attribute does not have it.
+    let has = |which| {
+        out(0, |value| unsafe { call!(cuda, cuDeviceGetAttribute(value, which, device)) })
+            .is_ok_and(|value| value != 0)
+    };
+    let rdma_in_pages = has(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED);
+    let granularity = || {
+        let (page, least) =
+            (page_properties(device, rdma_in_pages), CU_MEM_ALLOC_GRANULARITY_MINIMUM);
+        out(0, |size| unsafe { call!(cuda, cuMemGetAllocationGranularity(size, &page, least)) })
+    };
+    Abilities {
+        vendor: "CUDA",
+        ordinal: device,
+        page_size: has(CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED)
+            .then(granularity)
+            .and_then(|size| Some(size.ok()? as u64))
+            .filter(|size| size.is_power_of_two() && *size >= 256),
+        managed: has(CU_DEVICE_ATTRIBUTE_MANAGED_MEMORY)
+            && has(CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS),
+        wait_value: has(CU_DEVICE_ATTRIBUTE_CAN_USE_64_BIT_STREAM_MEM_OPS),
+        rdma: (has(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED), rdma_in_pages),
+        unmapping_waits: false,
+        records_over_pending: true,
+        events_need_stream: false,
     }
 }
 
 impl CudaDriver {
-    pub fn new(context: Arc<CudaContext>) -> Arc<Self> {
-        let device = context.cu_device();
-        // A driver that does not know an attribute does not have it.
-        let has = |which| {
-            out(0, |value| unsafe { call!(cuDeviceGetAttribute(value, which, device)) })
-                .is_ok_and(|value| value != 0)
-        };
-        let granularity = || {
-            let least = sys::CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
-            let page = page_properties(device);
-            out(0, |size| unsafe { call!(cuMemGetAllocationGranularity(size, &page, least)) })
-        };
-        let abilities = Abilities {
-            vendor: "CUDA",
-            ordinal: device,
-            page_size: has(CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED)
-                .then(granularity)
-                .and_then(|size| Some(size.ok()? as u64))
-                .filter(|size| size.is_power_of_two() && *size >= 256),
-            managed: has(CU_DEVICE_ATTRIBUTE_MANAGED_MEMORY)
-                && has(CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS),
-            wait_value: has(CU_DEVICE_ATTRIBUTE_CAN_USE_64_BIT_STREAM_MEM_OPS),
-            records_over_pending: true,
-            events_need_stream: false,
-        };
-        Arc::new(Self { context: ManuallyDrop::new(context), anchor: OnceLock::new(), abilities })
+    /// Retains a device's primary context.
+    pub fn primary(cuda: &'static Runtime, ordinal: i32) -> Call<Arc<Self>> {
+        let _visit = Visit::begin()?;
+        let device = out(0, |device| unsafe { call!(cuda, cuDeviceGet(device, ordinal)) })?;
+        let context = handle(|it| unsafe { call!(cuda, cuDevicePrimaryCtxRetain(it, device)) })?;
+        let (ordinal, abilities) = (ordinal as usize, abilities(cuda, device));
+        let shared = OnceLock::new();
+        Ok(Arc::new(Self { cuda, ordinal, context, shared, is_retained: true, abilities }))
     }
 
-    /// A stream that cudarc knows of, so that its own buffers are ordered on it too.
-    pub fn new_stream(&self) -> Call<Arc<CudaStream>> {
-        let new = || self.context.new_stream().map_err(|e| api::refusal("cuStreamCreate", e.0));
-        if self.anchor.get().is_none() {
-            let _ = self.anchor.set(new()?);
-        }
-        new()
-    }
-
-    /// Whether kernels of the current context can use this address as it is.
-    pub fn reaches(&self, address: u64) -> bool {
-        let which = sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_DEVICE_POINTER;
-        let seen =
-            out(0u64, |at| unsafe { call!(cuPointerGetAttribute(at.cast(), which, address)) });
-        seen.is_ok_and(|seen| seen == address)
-    }
-
-    pub unsafe fn zero(&self, stream: Handle, at: u64, size: usize) -> Call {
-        unsafe { call!(cuMemsetD8Async(at, 0, size, stream.0.cast())) }
-    }
-
-    pub unsafe fn synchronize(&self, stream: Handle) -> Call {
-        unsafe { call!(cuStreamSynchronize(stream.0.cast())) }
+    pub fn sharing(cuda: &'static Runtime, shared: Shared) -> Arc<Self> {
+        let (ordinal, context) = (shared.context.ordinal(), Handle(shared.context.cu_ctx().cast()));
+        let abilities = abilities(cuda, shared.context.cu_device());
+        let shared = shared.into();
+        Arc::new(Self { cuda, ordinal, context, shared, is_retained: false, abilities })
     }
 
     pub unsafe fn stream_id(&self, stream: Handle) -> Call<u64> {
-        out(0, |id| unsafe { call!(cuStreamGetId(stream.0.cast(), id)) })
+        out(0, |id| unsafe { call!(self.cuda, cuStreamGetId(stream.0, id)) })
     }
 }
 
 impl Drop for CudaDriver {
     fn drop(&mut self) {
-        // Their destructors call the driver, so they are leaked if it is lost.
-        let context = unsafe { ManuallyDrop::take(&mut self.context) };
-        let owned = ManuallyDrop::new((self.anchor.take(), context));
-        let _ = keeping_context(|| {
-            // cudarc skips this step if it has an error stored.
-            let _ = unsafe { call!(cuCtxSetCurrent(owned.1.cu_ctx())) };
-            drop(ManuallyDrop::into_inner(owned));
-        });
+        self.shared.take();
+        if let (true, Ok(_visit)) = (self.is_retained, Visit::begin()) {
+            let _ =
+                unsafe { call!(self.cuda, cuDevicePrimaryCtxRelease_v2(self.abilities.ordinal)) };
+        }
     }
 }
 
@@ -132,48 +111,72 @@ impl Driver for CudaDriver {
         self.abilities
     }
 
+    fn has_unread_error(&self) -> bool {
+        false
+    }
+
     fn enter(&self) -> Call<i32> {
-        unsafe { call!(cuCtxPushCurrent_v2(self.context.cu_ctx())).map(|()| 0) }
+        unsafe { call!(self.cuda, cuCtxPushCurrent_v2(self.context.0)).map(|()| 0) }
     }
 
     fn leave(&self, _: i32) {
-        let _ = out(null_mut(), |context| unsafe { call!(cuCtxPopCurrent_v2(context)) });
+        let _ = out(null_mut(), |context| unsafe { call!(self.cuda, cuCtxPopCurrent_v2(context)) });
     }
 
     fn relax(&self) -> Call<u32> {
-        let exchange = |mode| unsafe { call!(cuThreadExchangeStreamCaptureMode(mode)) };
-        out(CU_STREAM_CAPTURE_MODE_RELAXED, exchange).map(|previous| previous as u32)
+        let exchange = |mode| unsafe { call!(self.cuda, cuThreadExchangeStreamCaptureMode(mode)) };
+        out(CU_STREAM_CAPTURE_MODE_RELAXED, exchange)
     }
 
-    fn restrict(&self, previous: u32) {
-        let modes = [CU_STREAM_CAPTURE_MODE_GLOBAL, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL];
-        if let Some(mode) = modes.into_iter().find(|&mode| mode as u32 == previous) {
-            let _ = out(mode, |mode| unsafe { call!(cuThreadExchangeStreamCaptureMode(mode)) });
+    fn restrict(&self, mut previous: u32) {
+        if previous != CU_STREAM_CAPTURE_MODE_RELAXED {
+            let _ =
+                unsafe { call!(self.cuda, cuThreadExchangeStreamCaptureMode(&raw mut previous)) };
+        }
+    }
+
+    fn total_memory(&self) -> Call<u64> {
+        out(0, |size| unsafe {
+            call!(self.cuda, cuDeviceTotalMem_v2(size, self.abilities.ordinal))
+        })
+        .map(|size| size as u64)
+    }
+
+    fn reach_peer(&self, owner: &dyn Driver) -> Call {
+        let stranger = Error::fixed(ErrorKind::Unsupported, "the peer is not a CUDA device");
+        let owner = (owner as &dyn Any).downcast_ref::<Self>().ok_or(stranger)?;
+        match unsafe { (self.cuda.api.cuCtxEnablePeerAccess)(owner.context.0, 0) } {
+            CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED => Ok(()),
+            code => self.cuda.check("cuCtxEnablePeerAccess", code),
         }
     }
 
     fn allocate(&self, kind: Kind, size: usize) -> Call<u64> {
         let pinned = |flags| {
-            let flags = flags | sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP;
-            address(|at| unsafe { call!(cuMemHostAlloc(at, size, flags)) })
+            let flags = flags | CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP;
+            address(|at| unsafe { call!(self.cuda, cuMemHostAlloc(at, size, flags)) })
         };
-        let global = sys::CUmemAttach_flags::CU_MEM_ATTACH_GLOBAL as u32;
+        let global = CU_MEM_ATTACH_GLOBAL;
         match kind {
-            Kind::Device => out(0, |at| unsafe { call!(cuMemAlloc_v2(at, size)) }),
-            Kind::Managed => out(0, |at| unsafe { call!(cuMemAllocManaged(at, size, global)) }),
+            Kind::Device => out(0, |at| unsafe { call!(self.cuda, cuMemAlloc_v2(at, size)) }),
+            Kind::Managed => {
+                out(0, |at| unsafe { call!(self.cuda, cuMemAllocManaged(at, size, global)) })
+            }
             Kind::Pinned => pinned(0),
-            Kind::WriteCombined => pinned(sys::CU_MEMHOSTALLOC_WRITECOMBINED),
+            Kind::WriteCombined => pinned(CU_MEMHOSTALLOC_WRITECOMBINED),
         }
     }
 
     unsafe fn pinned_address(&self, host: u64) -> Call<u64> {
-        out(0, |at| unsafe { call!(cuMemHostGetDevicePointer_v2(at, pointer(host), 0)) })
+        out(0, |at| unsafe { call!(self.cuda, cuMemHostGetDevicePointer_v2(at, pointer(host), 0)) })
     }
 
     unsafe fn free(&self, kind: Kind, at: u64) -> Call {
         match kind {
-            Kind::Device | Kind::Managed => unsafe { call!(cuMemFree_v2(at)) },
-            Kind::Pinned | Kind::WriteCombined => unsafe { call!(cuMemFreeHost(pointer(at))) },
+            Kind::Device | Kind::Managed => unsafe { call!(self.cuda, cuMemFree_v2(at)) },
+            Kind::Pinned | Kind::WriteCombined => unsafe {
+                call!(self.cuda, cuMemFreeHost(pointer(at)))
+            },
         }
     }
 
@@ -186,150 +189,144 @@ impl Driver for CudaDriver {
     }
 
     fn reserve(&self, size: usize, alignment: usize) -> Call<u64> {
-        out(0, |at| unsafe { call!(cuMemAddressReserve(at, size, alignment, 0, 0)) })
+        out(0, |at| unsafe { call!(self.cuda, cuMemAddressReserve(at, size, alignment, 0, 0)) })
     }
 
     unsafe fn unreserve(&self, at: u64, size: usize) -> Call {
-        unsafe { call!(cuMemAddressFree(at, size)) }
+        unsafe { call!(self.cuda, cuMemAddressFree(at, size)) }
     }
 
     fn create_page(&self, size: usize) -> Call<u64> {
-        let properties = page_properties(self.context.cu_device());
-        out(0, |page| unsafe { call!(cuMemCreate(page, size, &properties, 0)) })
+        let properties = page_properties(self.abilities.ordinal, self.abilities.rdma.1);
+        out(0, |page| unsafe { call!(self.cuda, cuMemCreate(page, size, &properties, 0)) })
     }
 
     unsafe fn release_page(&self, page: u64) -> Call {
-        unsafe { call!(cuMemRelease(page)) }
+        unsafe { call!(self.cuda, cuMemRelease(page)) }
     }
 
     unsafe fn map(&self, at: u64, size: usize, page: u64) -> Call {
-        unsafe { call!(cuMemMap(at, size, 0, page, 0)) }
+        unsafe { call!(self.cuda, cuMemMap(at, size, 0, page, 0)) }
     }
 
-    unsafe fn set_access(&self, at: u64, size: usize) -> Call {
-        let access = sys::CUmemAccessDesc {
-            location: location(self.context.cu_device()),
-            flags: sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
-        };
-        unsafe { call!(cuMemSetAccess(at, size, &access, 1)) }
+    unsafe fn set_access(&self, at: u64, size: usize, devices: &[i32]) -> Call {
+        let flags = CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+        let all: Vec<_> =
+            devices.iter().map(|&id| CUmemAccessDesc { location: location(id), flags }).collect();
+        unsafe { call!(self.cuda, cuMemSetAccess(at, size, all.as_ptr(), all.len())) }
     }
 
     unsafe fn unmap(&self, at: u64, size: usize) -> Call {
-        unsafe { call!(cuMemUnmap(at, size)) }
+        unsafe { call!(self.cuda, cuMemUnmap(at, size)) }
     }
 
     fn create_stream(&self) -> Call<Handle> {
-        let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
-        handle(|stream| unsafe { call!(cuStreamCreate(stream, flags)) })
+        let flags = CU_STREAM_NON_BLOCKING;
+        handle(|stream| unsafe { call!(self.cuda, cuStreamCreate(stream, flags)) })
     }
 
     unsafe fn destroy_stream(&self, stream: Handle) -> Call {
-        unsafe { call!(cuStreamDestroy_v2(stream.0.cast())) }
+        unsafe { call!(self.cuda, cuStreamDestroy_v2(stream.0)) }
     }
 
     fn create_event(&self) -> Call<Handle> {
-        let flags = sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
-        handle(|event| unsafe { call!(cuEventCreate(event, flags)) })
+        let flags = CU_EVENT_DISABLE_TIMING;
+        handle(|event| unsafe { call!(self.cuda, cuEventCreate(event, flags)) })
     }
 
     unsafe fn destroy_event(&self, event: Handle) -> Call {
-        unsafe { call!(cuEventDestroy_v2(event.0.cast())) }
+        unsafe { call!(self.cuda, cuEventDestroy_v2(event.0)) }
     }
 
     unsafe fn record(&self, event: Handle, stream: Handle) -> Call {
-        unsafe { call!(cuEventRecord(event.0.cast(), stream.0.cast())) }
+        unsafe { call!(self.cuda, cuEventRecord(event.0, stream.0)) }
     }
 
     unsafe fn query(&self, event: Handle) -> Call<bool> {
-        match unsafe { api::cuEventQuery(event.0.cast()) } {
-            CUresult::CUDA_ERROR_NOT_READY => Ok(false),
-            code => api::check("cuEventQuery", code).map(|()| true),
+        match unsafe { (self.cuda.api.cuEventQuery)(event.0) } {
+            CUDA_ERROR_NOT_READY => Ok(false),
+            code => self.cuda.check("cuEventQuery", code).map(|()| true),
         }
     }
 
     unsafe fn wait(&self, stream: Handle, event: Handle) -> Call {
-        let flags = sys::CUevent_wait_flags::CU_EVENT_WAIT_DEFAULT as u32;
-        unsafe { call!(cuStreamWaitEvent(stream.0.cast(), event.0.cast(), flags)) }
+        let flags = CU_EVENT_WAIT_DEFAULT;
+        unsafe { call!(self.cuda, cuStreamWaitEvent(stream.0, event.0, flags)) }
     }
 
     unsafe fn wait_value(&self, stream: Handle, word: u64, value: u64) -> Call {
-        let flags = sys::CUstreamWaitValue_flags::CU_STREAM_WAIT_VALUE_GEQ as u32;
-        unsafe { call!(cuStreamWaitValue64_v2(stream.0.cast(), word, value, flags)) }
+        let flags = CU_STREAM_WAIT_VALUE_GEQ;
+        unsafe { call!(self.cuda, cuStreamWaitValue64_v2(stream.0, word, value, flags)) }
     }
 
     unsafe fn fill(&self, stream: Handle, at: u64, value: u32, count: usize) -> Call {
-        unsafe { call!(cuMemsetD32Async(at, value, count, stream.0.cast())) }
+        unsafe { call!(self.cuda, cuMemsetD32Async(at, value, count, stream.0)) }
     }
 
     unsafe fn copy(&self, stream: Handle, to: u64, from: u64, size: usize) -> Call {
-        unsafe { call!(cuMemcpyAsync(to, from, size, stream.0.cast())) }
+        unsafe { call!(self.cuda, cuMemcpyAsync(to, from, size, stream.0)) }
     }
 
     unsafe fn call_host(&self, stream: Handle, function: *mut HostFunction) -> Call {
-        unsafe {
-            call!(cuLaunchHostFunc(stream.0.cast(), Some(run_host_function), function.cast()))
-        }
+        unsafe { call!(self.cuda, cuLaunchHostFunc(stream.0, run_host_function, function.cast())) }
     }
 
     unsafe fn is_capturing(&self, stream: Handle) -> Call<bool> {
-        let none = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+        let none = CU_STREAM_CAPTURE_STATUS_NONE;
         let mut status = none;
-        match unsafe { api::cuStreamIsCapturing(stream.0.cast(), &raw mut status) } {
-            CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT => Ok(true),
-            code => api::check("cuStreamIsCapturing", code).map(|()| status != none),
+        match unsafe { (self.cuda.api.cuStreamIsCapturing)(stream.0, &raw mut status) } {
+            CUDA_ERROR_STREAM_CAPTURE_IMPLICIT => Ok(true),
+            code => self.cuda.check("cuStreamIsCapturing", code).map(|()| status != none),
         }
     }
 
     unsafe fn capture(&self, stream: Handle) -> Call<Option<Capture>> {
-        let Some(info) = api::CAPTURE_INFO.get() else { return Ok(None) };
-        let mut status = sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
         let (mut id, mut graph) = (0, null_mut());
-        let code = unsafe {
-            info(
-                stream.0.cast(),
-                &raw mut status,
-                &raw mut id,
-                &raw mut graph,
-                null_mut(),
-                null_mut(),
+        let status = out(CU_STREAM_CAPTURE_STATUS_NONE, |status| unsafe {
+            let (id, graph) = (&raw mut id, &raw mut graph);
+            call!(
+                self.cuda,
+                cuStreamGetCaptureInfo_v2(stream.0, status, id, graph, null_mut(), null_mut())
             )
-        };
-        api::check("cuStreamGetCaptureInfo", code)?;
-        let is_active = status == sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_ACTIVE;
-        Ok(is_active.then_some(Capture { id, graph: Handle(graph.cast()) }))
+        })?;
+        Ok((status == CU_STREAM_CAPTURE_STATUS_ACTIVE)
+            .then_some(Capture { id, graph: Handle(graph) }))
     }
 
     unsafe fn after_graph(&self, graph: Handle, function: *mut HostFunction) -> Call {
-        let flags = sys::CUuserObject_flags::CU_USER_OBJECT_NO_DESTRUCTOR_SYNC as u32;
+        let flags = CU_USER_OBJECT_NO_DESTRUCTOR_SYNC;
         let object = handle(|object| unsafe {
-            call!(cuUserObjectCreate(object, function.cast(), Some(run_host_function), 1, flags))
+            call!(
+                self.cuda,
+                cuUserObjectCreate(object, function.cast(), run_host_function, 1, flags)
+            )
         })?;
-        let flags = sys::CUuserObjectRetain_flags::CU_GRAPH_USER_OBJECT_MOVE as u32;
-        unsafe { call!(cuGraphRetainUserObject(graph.0.cast(), object.0.cast(), 1, flags)) }
+        let flags = CU_GRAPH_USER_OBJECT_MOVE;
+        unsafe { call!(self.cuda, cuGraphRetainUserObject(graph.0, object.0, 1, flags)) }
     }
 
     unsafe fn begin_capture(&self, stream: Handle) -> Call {
         let mode = CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
-        unsafe { call!(cuStreamBeginCapture_v2(stream.0.cast(), mode)) }
+        unsafe { call!(self.cuda, cuStreamBeginCapture_v2(stream.0, mode)) }
     }
 
     unsafe fn end_capture(&self, stream: Handle) -> Call<Handle> {
-        handle(|graph| unsafe { call!(cuStreamEndCapture(stream.0.cast(), graph)) })
+        handle(|graph| unsafe { call!(self.cuda, cuStreamEndCapture(stream.0, graph)) })
     }
 
     unsafe fn instantiate(&self, graph: Handle) -> Call<Handle> {
-        handle(|made| unsafe { call!(cuGraphInstantiateWithFlags(made, graph.0.cast(), 0)) })
+        handle(|made| unsafe { call!(self.cuda, cuGraphInstantiateWithFlags(made, graph.0, 0)) })
     }
 
     unsafe fn destroy_graph(&self, graph: Handle) -> Call {
-        unsafe { call!(cuGraphDestroy(graph.0.cast())) }
+        unsafe { call!(self.cuda, cuGraphDestroy(graph.0)) }
     }
 
     unsafe fn launch(&self, executable: Handle, stream: Handle) -> Call {
-        unsafe { call!(cuGraphLaunch(executable.0.cast(), stream.0.cast())) }
+        unsafe { call!(self.cuda, cuGraphLaunch(executable.0, stream.0)) }
     }
 
     unsafe fn destroy_executable(&self, executable: Handle) -> Call {
-        unsafe { call!(cuGraphExecDestroy(executable.0.cast())) }
+        unsafe { call!(self.cuda, cuGraphExecDestroy(executable.0)) }
     }
 }

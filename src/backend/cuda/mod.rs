@@ -1,6 +1,6 @@
-//! NVIDIA GPUs, through [cudarc]'s driver API.
+//! NVIDIA GPUs, through the driver API.
 //!
-//! Programs that use cudarc themselves want [`CudaQueue`](crate::gpu::CudaQueue) on top of this.
+//! Programs that use [cudarc] themselves want [`CudaQueue`](crate::gpu::CudaQueue) on top of this.
 //!
 //! The driver is loaded when the first [`Cuda`] is made, so a program builds without a toolkit and
 //! starts without a GPU. It needs CUDA 12.0 or later. **This backend has run on a stand-in for the
@@ -8,22 +8,24 @@
 
 mod api;
 mod driver;
+mod interop;
+mod runtime;
 
-use std::any::Any;
 use std::ffi::c_void;
 use std::sync::Arc;
 
-use cudarc::driver::{CudaContext, CudaStream};
+use cudarc::driver::CudaContext;
 
-pub(crate) use self::api::refusal;
-use self::driver::{CudaDriver, keeping_context};
+use self::driver::CudaDriver;
+use self::interop::Shared;
+use self::runtime::Runtime;
 use super::gpu::device::Device;
 use super::gpu::driver::Handle;
 use super::gpu::marker::DriverEvent;
 use super::gpu::owned::OwnedStream;
 use super::gpu::{GpuStream, library, memory};
 use super::{Backend, Marker, Memory, Stream};
-use crate::{Error, Properties, Result};
+use crate::{Properties, Result};
 
 /// One CUDA context. No call changes which context is current on the calling thread.
 ///
@@ -42,11 +44,26 @@ impl Cuda {
     /// # Errors
     ///
     /// [`Unavailable`](crate::ErrorKind::Unavailable), naming the library, the function or the
-    /// device that is missing. Otherwise whatever the driver reports.
+    /// device that is missing, or the toolkit's stub if cudarc finds that. Otherwise whatever the driver reports.
     pub fn new(ordinal: usize) -> Result<Self> {
-        library::check_ordinal("CUDA", ordinal, api::load()?)?;
-        let context = keeping_context(|| CudaContext::new(ordinal))?;
-        Self::from_context(context.map_err(|e| api::refusal("cuDevicePrimaryCtxRetain", e.0))?)
+        let cuda = Self::without_cudarc(ordinal)?;
+        cuda.shared()?;
+        Ok(cuda)
+    }
+
+    /// The same for a program that does not call cudarc. It opens the driver by its own name,
+    /// `libcuda.so.1`, so it works where cudarc would find the toolkit's stub.
+    ///
+    /// # Errors
+    ///
+    /// As for [`new`](Self::new).
+    pub fn without_cudarc(ordinal: usize) -> Result<Self> {
+        let cuda = Runtime::get()?;
+        Self::on(CudaDriver::primary(cuda, library::check_ordinal("CUDA", ordinal, cuda.devices)?)?)
+    }
+
+    fn on(driver: Arc<CudaDriver>) -> Result<Self> {
+        Ok(Self { device: Device::new(driver.clone())?, driver, paged: true, watchful: true })
     }
 
     /// Shares a context that the program already has.
@@ -55,13 +72,13 @@ impl Cuda {
     ///
     /// [`Unavailable`](crate::ErrorKind::Unavailable) if the driver lacks a function.
     pub fn from_context(context: Arc<CudaContext>) -> Result<Self> {
-        api::load()?;
-        let driver = CudaDriver::new(context);
-        Ok(Self { device: Device::new(driver.clone()), driver, paged: true, watchful: true })
+        let cuda = Runtime::get()?;
+        Runtime::check_cudarc()?;
+        Self::on(CudaDriver::sharing(cuda, Shared::new(cuda, context)))
     }
 
-    /// Takes device memory in slabs from `cuMemAlloc`. Unlike pages, slabs are open to peer devices
-    /// and to `cuIpcGetMemHandle`.
+    /// Takes device memory in slabs from `cuMemAlloc`. Unlike pages, slabs are open to
+    /// `cuIpcGetMemHandle`.
     #[must_use]
     pub fn with_slabs(self) -> Self {
         Self { paged: false, ..self }
@@ -80,59 +97,12 @@ impl Cuda {
     }
 
     /// The context, to load modules and make streams with.
+    ///
+    /// # Panics
+    ///
+    /// Only after [`without_cudarc`](Self::without_cudarc), where [`new`](Self::new) would have failed.
     pub fn context(&self) -> &Arc<CudaContext> {
-        &self.driver.context
-    }
-
-    pub(crate) fn new_stream(&self) -> Result<Arc<CudaStream>> {
-        self.device.call(|_| self.driver.new_stream())
-    }
-
-    pub(crate) fn share_stream(&self, stream: Arc<CudaStream>) -> Result<Arc<GpuStream>> {
-        if stream.context().cu_ctx() != self.context().cu_ctx() {
-            return Err(Error::invalid("the stream belongs to another CUDA context"));
-        }
-        let handle = Handle(stream.cu_stream().cast());
-        let owner: Arc<dyn Any + Send + Sync> = stream;
-        // SAFETY: the handle is of this context, and cudarc keeps it for as long as `owner`.
-        let stream = unsafe { OwnedStream::borrow(&self.device, handle, Some(owner))? };
-        Ok(GpuStream::new(stream, self.watchful))
-    }
-
-    /// Sets `size` bytes to zero ahead of every launch of the graph that `stream` is capturing. If the
-    /// capture began elsewhere, it waits for that.
-    ///
-    /// # Safety
-    ///
-    /// The bytes are the queue's to write. If the capture began elsewhere, no work touches them.
-    pub(crate) unsafe fn zero_outside_capture(
-        &self,
-        stream: &GpuStream,
-        at: u64,
-        size: usize,
-    ) -> Result<()> {
-        if stream.is_in_own_capture() {
-            // SAFETY: the caller's, and this is the queue's order.
-            return stream.in_order(|_, on| unsafe { self.driver.zero(on.handle, at, size) });
-        }
-        let aside = OwnedStream::create(&self.device)?;
-        // SAFETY: the caller's.
-        self.device.call(|_| unsafe {
-            self.driver.zero(aside.handle, at, size)?;
-            self.driver.synchronize(aside.handle)
-        })
-    }
-
-    /// Whether kernels on `stream` can touch `memory` at its addresses.
-    pub(crate) fn reaches(&self, stream: &dyn Stream, memory: &dyn Memory) -> Result<bool> {
-        if let Some(known) = memory.is_reached_by(stream) {
-            return Ok(known);
-        }
-        let slab = memory.allocate(memory.conform(memory.alignment()))?;
-        let reached =
-            self.device.call(|_| Ok(slab.address().is_some_and(|at| self.driver.reaches(at))));
-        // SAFETY: nothing has touched it.
-        unsafe { memory.release(slab) }.and(reached)
+        &self.shared().unwrap_or_else(|error| panic!("{error}")).context
     }
 
     /// Borrows a `CUstream` or `cudaStream_t`.
@@ -146,7 +116,8 @@ impl Cuda {
     /// The stream belongs to this context, and is not destroyed before the result is dropped.
     pub unsafe fn borrow_stream(&self, stream: *mut c_void) -> Result<Arc<GpuStream>> {
         // SAFETY: the caller's word.
-        self.share_stream(unsafe { self.context().wrap_borrowed_stream(stream.cast()) })
+        let stream = unsafe { OwnedStream::borrow(&self.device, Handle(stream), None)? };
+        Ok(GpuStream::new(stream, self.watchful))
     }
 
     /// A number that no other stream ever has. A handle will not do to tell streams apart, because
@@ -192,6 +163,6 @@ unsafe impl Backend for Cuda {
     }
 
     fn stream(&self) -> Result<Arc<dyn Stream>> {
-        Ok(self.share_stream(self.new_stream()?)?)
+        Ok(GpuStream::new(OwnedStream::create(&self.device)?, self.watchful))
     }
 }

@@ -54,6 +54,10 @@ pub struct Abilities {
     /// Managed memory that the CPU may touch while kernels run.
     pub managed: bool,
     pub wait_value: bool,
+    /// Whether a network card can register slabs, and pages.
+    pub rdma: (bool, bool),
+    /// HIP waits for the whole device when it unmaps a page.
+    pub unmapping_waits: bool,
     /// HIP leaves it undefined to record an event whose last record is pending.
     pub records_over_pending: bool,
     /// HIP follows an event's pointer to the stream that recorded it, destroyed or not.
@@ -88,12 +92,14 @@ pub struct Capture {
 
 pub type HostFunction = Box<dyn FnOnce() + Send>;
 
-/// One device of one driver. Apart from the first three, each method needs the device entered.
+/// One device of one driver. Unless it says otherwise, a method from `relax` on needs the device entered.
 ///
 /// The caller of an `unsafe` method passes live handles and addresses of this driver, and keeps
 /// the contract of the driver call that the method is named for.
 pub trait Driver: Any + Debug + Send + Sync {
     fn abilities(&self) -> Abilities;
+    /// Whether this thread has an error that the user has yet to read, and that a call would erase.
+    fn has_unread_error(&self) -> bool;
     /// Makes the device current on this thread. The result is for `leave`.
     fn enter(&self) -> Call<i32>;
     fn leave(&self, previous: i32);
@@ -101,6 +107,9 @@ pub trait Driver: Any + Debug + Send + Sync {
     fn relax(&self) -> Call<u32>;
     fn restrict(&self, previous: u32);
 
+    fn total_memory(&self) -> Call<u64>;
+    /// Lets this device's kernels touch the slabs of `owner`, which is another of the same driver.
+    fn reach_peer(&self, owner: &dyn Driver) -> Call;
     /// Returns what `free` takes: the host's address if the memory has one.
     fn allocate(&self, kind: Kind, size: usize) -> Call<u64>;
     unsafe fn pinned_address(&self, host: u64) -> Call<u64>;
@@ -113,7 +122,7 @@ pub trait Driver: Any + Debug + Send + Sync {
     fn create_page(&self, size: usize) -> Call<u64>;
     unsafe fn release_page(&self, page: u64) -> Call;
     unsafe fn map(&self, at: u64, size: usize, page: u64) -> Call;
-    unsafe fn set_access(&self, at: u64, size: usize) -> Call;
+    unsafe fn set_access(&self, at: u64, size: usize, devices: &[i32]) -> Call;
     unsafe fn unmap(&self, at: u64, size: usize) -> Call;
 
     fn create_stream(&self) -> Call<Handle>;

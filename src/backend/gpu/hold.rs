@@ -3,9 +3,10 @@
 //! The stream waits for a word in host memory. A host function that blocks would be simpler, but a
 //! driver may run them all on one thread, and then one held stream holds every other.
 //!
-//! Freeing a slab or destroying a stream may wait for the whole device, and so for a held stream,
+//! Freeing memory or destroying a stream may wait for the whole device, and so for a held stream,
 //! and so perhaps for the very thread that is freeing. Such calls go through [`when_none`].
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::device::Device;
@@ -14,7 +15,7 @@ use super::process;
 use crate::backend::Completion;
 use crate::sync::dispatcher;
 use crate::sync::shim::Ordering::{Relaxed, Release};
-use crate::sync::shim::{AtomicU64, Mutex, global};
+use crate::sync::shim::{AtomicU64, Mutex, MutexGuard, global};
 use crate::{Error, ErrorKind, Result};
 
 type Job = Box<dyn FnOnce() -> Result<()> + Send>;
@@ -22,7 +23,7 @@ type Job = Box<dyn FnOnce() -> Result<()> + Send>;
 #[derive(Default)]
 struct Holds {
     count: usize,
-    deferred: Vec<Job>,
+    deferred: VecDeque<Job>,
 }
 
 // One for the process, since a stream can wait for a held stream of another device. The lock is
@@ -30,24 +31,30 @@ struct Holds {
 global!(HOLDS: Mutex<Holds> = Mutex::default());
 
 /// Runs a driver call that may wait for the device: now if no stream is held, and otherwise after
-/// the last is let go, when its error is lost.
+/// the last is let go, when its error is lost. Such calls run in the order they came.
 pub fn when_none(job: impl FnOnce() -> Result<()> + Send + 'static) -> Result<()> {
     process::check()?;
-    let mut holds = HOLDS.lock();
+    let mut holds = caught_up();
     if holds.count == 0 {
         return job();
     }
-    holds.deferred.push(Box::new(job));
+    holds.deferred.push_back(Box::new(job));
     Ok(())
 }
 
-fn run_deferred() {
-    loop {
-        let mut holds = HOLDS.lock();
-        let next = if holds.count == 0 { holds.deferred.pop() } else { None };
-        let Some(job) = next else { return };
-        let _ = job();
+/// Runs such a call now, unless a stream is held.
+pub fn unless_any<T>(call: impl FnOnce() -> T) -> Option<T> {
+    let holds = caught_up();
+    (holds.count == 0).then(call)
+}
+
+/// Takes the lock. If no stream is held, the calls that were put off have been made.
+fn caught_up() -> MutexGuard<'static, Holds> {
+    let mut holds = HOLDS.lock();
+    if holds.count == 0 {
+        holds.deferred.drain(..).for_each(|job| _ = job());
     }
+    holds
 }
 
 /// A word that only grows. Each hold waits for its next value, so it can be used again at once,
@@ -118,8 +125,8 @@ impl Drop for Hold {
         let mut holds = HOLDS.lock();
         holds.count -= 1;
         if holds.count == 0 && !holds.deferred.is_empty() {
-            // If no thread can be had, the jobs wait for the end of the next hold.
-            let _ = dispatcher::spawn(run_deferred);
+            // If no thread can be had, the jobs wait for the next such call.
+            let _ = dispatcher::spawn(|| drop(caught_up()));
         }
     }
 }

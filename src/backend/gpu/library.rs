@@ -60,3 +60,21 @@ pub fn check_ordinal(vendor: &str, ordinal: usize, count: i32) -> Result<i32> {
         Error::new(ErrorKind::Unavailable, text)
     })
 }
+
+/// Declares tables of functions, each of which loads whole or names what is missing.
+macro_rules! tables {
+    ($(struct $table:ident { $(fn $name:ident($($argument:ty),*) -> $result:ty;)* })*) => {$(
+        #[derive(Debug)]
+        pub struct $table {
+            $(pub $name: unsafe extern "C" fn($($argument),*) -> $result,)*
+        }
+
+        impl $table {
+            pub fn load(library: &$crate::backend::gpu::library::Loaded) -> $crate::Result<Self> {
+                // SAFETY: each has the type that the header gives it.
+                unsafe { Ok(Self { $($name: library.function(stringify!($name))?,)* }) }
+            }
+        }
+    )*};
+}
+pub(crate) use tables;

@@ -1,15 +1,18 @@
 //! Device, managed and pinned memory, in slabs or page by page.
 
 use std::any::Any;
-use std::collections::HashMap;
+use std::collections::BTreeSet;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
 use super::device::Device;
-use super::driver::{Abilities, Call, Driver, Kind, pointer};
+use super::driver::{Call, Driver, Kind, pointer};
+use super::pages::{Pages, place, size_t};
 use super::{GpuStream, hold, process};
-use crate::backend::{Memory, Slab, Stream};
-use crate::sync::shim::Mutex;
+use crate::backend::memory::{no_moves, no_pages};
+use crate::backend::{Backend, Memory, Slab, Stream, Unfinished};
+use crate::sync::shim::Ordering::Relaxed;
+use crate::sync::shim::{AtomicBool, Mutex};
 use crate::{Caching, Error, ErrorKind, Properties, Result, Usage};
 
 /// Host-visible memory comes in whole pages of the host.
@@ -19,11 +22,14 @@ const HOST_PAGE: u64 = 4096;
 struct GpuMemory {
     device: Arc<Device>,
     kind: Kind,
-    page_size: Option<u64>,
-    /// The driver's handle for the page that is mapped at each address.
-    pages: Mutex<HashMap<u64, u64>>,
+    capacity: u64,
+    pages: Option<Pages>,
+    /// The other devices that may touch it.
+    peers: Mutex<BTreeSet<i32>>,
     /// Slabs that were released while a stream was held, and that the driver has yet to get.
     parked: Arc<Mutex<Vec<Slab>>>,
+    /// The growth that was admitted last has room only if it takes one of those.
+    only_parked: AtomicBool,
 }
 
 /// The first kind of memory that serves `wanted`. Device memory grows by pages if `paged`.
@@ -40,9 +46,14 @@ pub fn choose(device: &Arc<Device>, wanted: Properties, paged: bool) -> Result<A
     Ok(Arc::new(GpuMemory {
         device: device.clone(),
         kind,
-        page_size: abilities.page_size.filter(|_| paged && kind == Kind::Device),
-        pages: Mutex::default(),
+        capacity: match kind {
+            Kind::Device => device.call(|driver| driver.total_memory())?,
+            _ => u64::MAX,
+        },
+        pages: (paged && kind == Kind::Device).then(|| Pages::new(device)).flatten(),
+        peers: Mutex::default(),
         parked: Arc::default(),
+        only_parked: AtomicBool::new(false),
     }))
 }
 
@@ -56,8 +67,18 @@ fn properties(kind: Kind) -> Properties {
     properties.with_usage(Usage::all())
 }
 
-fn size_t(size: u64) -> Result<usize> {
-    usize::try_from(size).map_err(|_| Error::fixed(ErrorKind::OutOfMemory, "no such address space"))
+/// The device behind one of this crate's GPU backends.
+fn device_of(backend: &dyn Backend) -> Option<&Arc<Device>> {
+    let backend: &dyn Any = backend;
+    #[cfg(feature = "cuda")]
+    if let Some(cuda) = backend.downcast_ref::<crate::backend::cuda::Cuda>() {
+        return Some(&cuda.device);
+    }
+    #[cfg(feature = "hip")]
+    if let Some(hip) = backend.downcast_ref::<crate::backend::hip::Hip>() {
+        return Some(&hip.device);
+    }
+    None
 }
 
 impl GpuMemory {
@@ -69,14 +90,12 @@ impl GpuMemory {
         }
     }
 
-    /// The smallest parked slab that holds `size`. Using it keeps a pool that trims and grows
-    /// during a long hold from piling up memory.
+    /// Takes back a parked slab. A larger one would hold more than the pool counts for it.
     fn unpark(&self, size: u64) -> Option<Slab> {
         let mut parked = self.parked.lock();
-        let fits = parked.iter().enumerate().filter(|(_, slab)| slab.size() >= size);
-        let (at, _) = fits.min_by_key(|(_, slab)| slab.size())?;
-        let slab = parked.swap_remove(at);
-        Some(self.slab(slab.handle(), slab.address()?, size))
+        let at = parked.iter().position(|slab| slab.size() == size)?;
+        self.device.postpone(-(size as i64));
+        Some(parked.swap_remove(at))
     }
 
     /// # Safety
@@ -96,9 +115,17 @@ impl GpuMemory {
         Ok(address)
     }
 
-    fn page(&self) -> Result<usize> {
-        let page_size = self.page_size.ok_or_else(crate::backend::memory::no_pages)?;
-        size_t(page_size)
+    /// Whether the driver may be asked for more.
+    fn take_admission(&self) -> Result<()> {
+        let cause = "the driver still holds what was given back while a stream is held";
+        match self.only_parked.swap(false, Relaxed) {
+            true => Err(Error::fixed(ErrorKind::OutOfMemory, cause)),
+            false => Ok(()),
+        }
+    }
+
+    fn pages(&self) -> Result<&Pages> {
+        self.pages.as_ref().ok_or_else(no_pages)
     }
 }
 
@@ -110,12 +137,26 @@ unsafe impl Memory for GpuMemory {
     }
 
     fn is_reached_by(&self, stream: &dyn Stream) -> Option<bool> {
-        let theirs =
-            (stream as &dyn Any).downcast_ref::<GpuStream>().map(|it| it.device().abilities);
-        let ours = self.device.abilities;
-        let is_near =
-            |theirs: Abilities| self.kind != Kind::Device || theirs.ordinal == ours.ordinal;
-        Some(theirs.is_some_and(|theirs| theirs.vendor == ours.vendor && is_near(theirs)))
+        let Some(stream) = (stream as &dyn Any).downcast_ref::<GpuStream>() else {
+            return Some(false);
+        };
+        let (ours, theirs) = (self.device.abilities, stream.device().abilities);
+        let is_near = theirs.ordinal == ours.ordinal || self.peers.lock().contains(&theirs.ordinal);
+        Some(theirs.vendor == ours.vendor && (is_near || self.kind != Kind::Device))
+    }
+
+    fn capacity(&self) -> u64 {
+        self.capacity
+    }
+
+    fn admits(&self, size: u64, room: u64) -> bool {
+        let fits = size.saturating_add(self.device.postponed()) <= room
+            // The child of a fork takes no lock, and gets its error from the call that follows.
+            || process::check().is_err()
+            || hold::unless_any(|| ()).is_some();
+        let only_parked = !fits && self.parked.lock().iter().any(|slab| slab.size() == size);
+        self.only_parked.store(only_parked, Relaxed);
+        fits || only_parked
     }
 
     fn conform(&self, size: u64) -> u64 {
@@ -130,9 +171,11 @@ unsafe impl Memory for GpuMemory {
         if size == 0 {
             return Err(Error::invalid("a slab cannot be empty"));
         }
+        let room = self.take_admission();
         if let Some(slab) = self.unpark(size) {
             return Ok(slab);
         }
+        room?;
         let bytes = size_t(self.conform(size))?;
         self.device.call(|driver| {
             let handle = driver.allocate(self.kind, bytes)?;
@@ -150,6 +193,7 @@ unsafe impl Memory for GpuMemory {
     unsafe fn release(&self, slab: Slab) -> Result<()> {
         process::check()?;
         let (device, kind, parked) = (self.device.clone(), self.kind, self.parked.clone());
+        device.postpone(slab.size() as i64);
         parked.lock().push(slab);
         hold::when_none(move || {
             let mut parked = parked.lock();
@@ -159,55 +203,93 @@ unsafe impl Memory for GpuMemory {
             parked.swap_remove(at);
             drop(parked);
             // SAFETY: the caller gave the slab up, and it was still parked, so nobody has it.
-            device.call(|driver| unsafe { driver.free(kind, slab.handle()) })
+            let result = device.call(|driver| unsafe { driver.free(kind, slab.handle()) });
+            device.postpone(-(slab.size() as i64));
+            result
         })
     }
 
     fn page_size(&self) -> Option<u64> {
-        self.page_size
+        self.pages.as_ref().map(|pages| pages.size)
     }
 
     fn reserve(&self, size: u64) -> Result<Slab> {
-        let (page, bytes) = (self.page()?, size_t(size)?);
-        if bytes == 0 || bytes % page != 0 {
-            return Err(Error::invalid("a virtual range is a whole number of pages"));
-        }
-        let at = self.device.call(|driver| driver.reserve(bytes, page))?;
-        Ok(self.slab(at, at, size))
+        self.pages()?.reserve(size)
     }
 
     unsafe fn commit(&self, range: &Slab, offset: u64) -> Result<()> {
-        let (size, at) = (self.page()?, range.handle() + offset);
-        let page = self.device.call(|driver| {
-            let page = driver.create_page(size)?;
-            // SAFETY: the caller says that the place is reserved and unmapped. Each step that fails
-            // undoes those before it, and nothing has touched the page.
-            unsafe {
-                let mapped = driver.map(at, size, page).and_then(|()| {
-                    driver.set_access(at, size).inspect_err(|_| drop(driver.unmap(at, size)))
-                });
-                mapped.inspect_err(|_| drop(driver.release_page(page)))?;
-            }
-            Ok(page)
-        })?;
-        self.pages.lock().insert(at, page);
-        Ok(())
+        // SAFETY: the caller's.
+        unsafe { self.commit_run(range, offset, 1) }.map_err(|unfinished| unfinished.error)
+    }
+
+    unsafe fn commit_run(&self, range: &Slab, offset: u64, pages: u64) -> Result<(), Unfinished> {
+        self.take_admission()?;
+        // SAFETY: the caller's.
+        unsafe { self.pages()?.map_run(place(range, offset), pages, None) }
+    }
+
+    /// Where unmapping waits for the device, a move would stall the host, which it is there to avoid.
+    fn moves_pages(&self) -> bool {
+        self.pages.is_some() && !self.device.abilities.unmapping_waits
+    }
+
+    unsafe fn remap(
+        &self,
+        from: &[(Slab, u64)],
+        range: &Slab,
+        offset: u64,
+    ) -> Result<(), Unfinished> {
+        if !self.moves_pages() {
+            return Err(no_moves().into());
+        }
+        let from: Vec<u64> = from.iter().map(|(range, offset)| place(range, *offset)).collect();
+        // SAFETY: the caller's.
+        unsafe { self.pages()?.map_run(place(range, offset), from.len() as u64, Some(&from)) }
+    }
+
+    unsafe fn unmap(&self, range: &Slab, offset: u64) -> Result<()> {
+        // SAFETY: the caller's.
+        unsafe { self.pages()?.unmap(place(range, offset)) }
     }
 
     unsafe fn decommit(&self, range: &Slab, offset: u64) -> Result<()> {
-        let (size, at) = (self.page()?, range.handle() + offset);
-        // SAFETY: the caller says that the page is mapped and idle, and it is unmapped whole.
-        self.device.call(|driver| unsafe {
-            driver.unmap(at, size)?;
-            let page = self.pages.lock().remove(&at);
-            page.map_or(Ok(()), |page| driver.release_page(page))
-        })
+        // SAFETY: the caller's.
+        unsafe { self.pages()?.unmap(place(range, offset)) }
     }
 
     unsafe fn unreserve(&self, range: Slab) -> Result<()> {
-        let size = size_t(range.size())?;
-        // SAFETY: the caller says that this is a whole reservation, with nothing mapped.
-        self.device.call(|driver| unsafe { driver.unreserve(range.handle(), size) })
+        // SAFETY: the caller's.
+        unsafe { self.pages()?.unreserve(range) }
+    }
+
+    fn allow_peer(&self, peer: &dyn Backend) -> Result<()> {
+        let ours = self.device.abilities;
+        let stranger =
+            Error::fixed(ErrorKind::Unsupported, "the peer is not a GPU of the same driver");
+        let peer =
+            device_of(peer).filter(|it| it.abilities.vendor == ours.vendor).ok_or(stranger)?;
+        let ordinal = peer.abilities.ordinal;
+        // Every device sees pinned and managed memory as it is.
+        if self.kind == Kind::Device && ordinal != ours.ordinal {
+            peer.reach_peer(&self.device)?;
+            self.pages.iter().try_for_each(|pages| pages.allow(ordinal))?;
+            self.peers.lock().insert(ordinal);
+        }
+        Ok(())
+    }
+
+    /// A page cannot be opened once it exists, so each is created open where the device can.
+    fn allow_rdma(&self) -> Result<()> {
+        let (slabs, pages) = self.device.abilities.rdma;
+        let cause = match self.kind {
+            Kind::Managed => "a network card cannot register managed memory",
+            Kind::Device if !slabs => "the device does not report GPUDirect RDMA",
+            Kind::Device if !pages && self.pages.is_some() => {
+                "the device has GPUDirect RDMA only for slabs: use `with_slabs`"
+            }
+            _ => return Ok(()),
+        };
+        Err(Error::fixed(ErrorKind::Unsupported, cause))
     }
 
     unsafe fn free_foreign(&self, address: u64) -> Result<()> {

@@ -3,12 +3,13 @@
 mod breach;
 pub(crate) mod device;
 pub(crate) mod driver;
-mod hold;
+pub(crate) mod hold;
 pub(crate) mod library;
 pub(crate) mod marker;
 pub(crate) mod memory;
 mod monitor;
 pub(crate) mod owned;
+mod pages;
 pub(crate) mod process;
 mod stream;
 

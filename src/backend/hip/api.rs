@@ -1,12 +1,11 @@
 //! The part of `hip_runtime_api.h` that the backend uses, under the header's own names.
 //!
-//! gpu/doubles/hip_api_to_c.py turns each declaration here into an assertion about the header.
+//! gpu/doubles/api_to_c.py turns each declaration here into an assertion about the header.
 #![allow(non_camel_case_types, non_snake_case, non_upper_case_globals)]
 
 use std::ffi::{c_char, c_int, c_uint, c_ulonglong, c_void};
 
-use crate::Result;
-use crate::backend::gpu::library::Loaded;
+use crate::backend::gpu::library::tables;
 
 pub type hipError_t = c_int;
 pub type hipDeviceAttribute_t = c_int;
@@ -30,6 +29,7 @@ pub const hipErrorECCNotCorrectable: hipError_t = 214;
 pub const hipErrorNotReady: hipError_t = 600;
 pub const hipErrorIllegalAddress: hipError_t = 700;
 pub const hipErrorLaunchTimeOut: hipError_t = 702;
+pub const hipErrorPeerAccessAlreadyEnabled: hipError_t = 704;
 pub const hipErrorAssert: hipError_t = 710;
 pub const hipErrorLaunchFailure: hipError_t = 719;
 pub const hipErrorNotSupported: hipError_t = 801;
@@ -77,29 +77,16 @@ pub struct hipMemAllocationProp {
     pub allocFlags: c_uint,
 }
 
-/// Declares tables of functions, each of which loads whole or names what is missing.
-macro_rules! tables {
-    ($(struct $table:ident { $(fn $name:ident($($argument:ty),*) -> $result:ty;)* })*) => {$(
-        #[derive(Debug)]
-        pub struct $table {
-            $(pub $name: unsafe extern "C" fn($($argument),*) -> $result,)*
-        }
-
-        impl $table {
-            pub fn load(library: &Loaded) -> Result<Self> {
-                // SAFETY: each has the type that the header gives it.
-                unsafe { Ok(Self { $($name: library.function(stringify!($name))?,)* }) }
-            }
-        }
-    )*};
-}
-
 tables! {
     struct Core {
         fn hipInit(c_uint) -> hipError_t;
         fn hipRuntimeGetVersion(*mut c_int) -> hipError_t;
         fn hipGetErrorName(hipError_t) -> *const c_char;
         fn hipGetLastError() -> hipError_t;
+        fn hipPeekAtLastError() -> hipError_t;
+        fn hipDeviceTotalMem(*mut usize, c_int) -> hipError_t;
+        fn hipDeviceCanAccessPeer(*mut c_int, c_int, c_int) -> hipError_t;
+        fn hipDeviceEnablePeerAccess(c_int, c_uint) -> hipError_t;
         fn hipGetDeviceCount(*mut c_int) -> hipError_t;
         fn hipGetDevice(*mut c_int) -> hipError_t;
         fn hipSetDevice(c_int) -> hipError_t;

@@ -3,6 +3,7 @@
 // `Driver`) or point to locals of the type that the runtime writes.
 #![allow(clippy::undocumented_unsafe_blocks, non_upper_case_globals)]
 
+use std::any::Any;
 use std::ffi::c_void;
 use std::ptr::{NonNull, null_mut};
 
@@ -23,20 +24,20 @@ pub struct HipDriver {
     pub device: i32,
 }
 
+fn location(id: i32) -> hipMemLocation {
+    hipMemLocation { r#type: hipMemLocationTypeDevice, id }
+}
+
 impl HipDriver {
     fn paging(&self) -> Call<&Paging> {
         self.hip.paging.as_ref().map_err(|error| error.clone().into())
-    }
-
-    fn location(&self) -> hipMemLocation {
-        hipMemLocation { r#type: hipMemLocationTypeDevice, id: self.device }
     }
 
     fn page_properties(&self) -> hipMemAllocationProp {
         hipMemAllocationProp {
             r#type: hipMemAllocationTypePinned,
             requestedHandleType: 0,
-            location: self.location(),
+            location: location(self.device),
             win32HandleMetaData: null_mut(),
             allocFlags: 0,
         }
@@ -65,9 +66,16 @@ impl Driver for HipDriver {
                 .map(|size| SMALLEST_PAGE.max(size as u64)),
             managed: self.has(hipDeviceAttributeManagedMemory),
             wait_value: self.has(hipDeviceAttributeCanUseStreamWaitValue),
+            // The header has no attribute for it.
+            rdma: (false, false),
+            unmapping_waits: true,
             records_over_pending: false,
             events_need_stream: true,
         }
+    }
+
+    fn has_unread_error(&self) -> bool {
+        unsafe { (self.hip.core.hipPeekAtLastError)() != hipSuccess }
     }
 
     fn enter(&self) -> Call<i32> {
@@ -91,6 +99,28 @@ impl Driver for HipDriver {
 
     fn restrict(&self, mut previous: u32) {
         let _ = unsafe { call!(self.hip, hipThreadExchangeStreamCaptureMode(&raw mut previous)) };
+    }
+
+    fn total_memory(&self) -> Call<u64> {
+        out(0, |size| unsafe { call!(self.hip, hipDeviceTotalMem(size, self.device)) })
+            .map(|size| size as u64)
+    }
+
+    fn reach_peer(&self, owner: &dyn Driver) -> Call {
+        let (hip, owner) = (self.hip, (owner as &dyn Any).downcast_ref::<Self>());
+        let no_way =
+            Error::fixed(ErrorKind::Unsupported, "the peer has no way to this device's memory");
+        let owner = owner.ok_or(no_way.clone())?.device;
+        if out(0, |can| unsafe { call!(hip, hipDeviceCanAccessPeer(can, self.device, owner)) })?
+            == 0
+        {
+            return Err(no_way.into());
+        }
+        match unsafe { (hip.core.hipDeviceEnablePeerAccess)(owner, 0) } {
+            hipErrorPeerAccessAlreadyEnabled => hip.clear_error(),
+            code => hip.check("hipDeviceEnablePeerAccess", code)?,
+        }
+        Ok(())
     }
 
     fn allocate(&self, kind: Kind, size: usize) -> Call<u64> {
@@ -152,10 +182,12 @@ impl Driver for HipDriver {
         unsafe { call!(self.hip, self.paging()?, hipMemMap(at, size, 0, page, 0)) }
     }
 
-    unsafe fn set_access(&self, at: u64, size: usize) -> Call {
+    unsafe fn set_access(&self, at: u64, size: usize, devices: &[i32]) -> Call {
         let flags = hipMemAccessFlagsProtReadWrite;
-        let access = hipMemAccessDesc { location: self.location(), flags };
-        unsafe { call!(self.hip, self.paging()?, hipMemSetAccess(pointer(at), size, &access, 1)) }
+        let all: Vec<_> =
+            devices.iter().map(|&id| hipMemAccessDesc { location: location(id), flags }).collect();
+        let (at, first) = (pointer(at), all.as_ptr());
+        unsafe { call!(self.hip, self.paging()?, hipMemSetAccess(at, size, first, all.len())) }
     }
 
     unsafe fn unmap(&self, at: u64, size: usize) -> Call {

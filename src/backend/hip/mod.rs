@@ -27,7 +27,7 @@ use crate::{Properties, Result};
 /// Device memory comes in slabs, since AMD marks its virtual memory as beta.
 #[derive(Clone, Debug)]
 pub struct Hip {
-    device: Arc<Device>,
+    pub(crate) device: Arc<Device>,
     paged: bool,
     watchful: bool,
 }
@@ -42,11 +42,8 @@ impl Hip {
     pub fn new(ordinal: usize) -> Result<Self> {
         let hip = Runtime::get()?;
         let device = library::check_ordinal("HIP", ordinal, hip.devices)?;
-        Ok(Self {
-            device: Device::new(Arc::new(HipDriver { hip, device })),
-            paged: false,
-            watchful: true,
-        })
+        let driver = Arc::new(HipDriver { hip, device });
+        Ok(Self { device: Device::new(driver)?, paged: false, watchful: true })
     }
 
     /// Grows device memory page by page, if the device can and the runtime is HIP 6 or later.

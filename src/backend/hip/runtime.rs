@@ -60,7 +60,12 @@ impl Runtime {
     pub fn get() -> Result<&'static Self> {
         static RUNTIME: OnceLock<Result<Runtime>> = OnceLock::new();
         process::check()?;
-        RUNTIME.get_or_init(Self::start).as_ref().map_err(Clone::clone)
+        // On a thread of its own, so that an error which this one has yet to read stays.
+        let start = || match std::thread::Builder::new().spawn(Self::start).map(|it| it.join()) {
+            Ok(Ok(started)) => started,
+            _ => Err(Error::fixed(ErrorKind::Failed, "no thread could start the HIP runtime")),
+        };
+        RUNTIME.get_or_init(start).as_ref().map_err(Clone::clone)
     }
 
     fn start() -> Result<Self> {

@@ -3,14 +3,32 @@
 use std::alloc::{self, Layout};
 use std::ptr::NonNull;
 
+#[cfg(unix)]
+use super::pages;
+#[cfg(unix)]
+use crate::backend::Unfinished;
 use crate::backend::{Memory, Slab};
 use crate::{Error, ErrorKind, Properties, Result};
 
-const NO_ROOM: Error = Error::fixed(ErrorKind::OutOfMemory, "the host has no room");
+pub const NO_ROOM: Error = Error::fixed(ErrorKind::OutOfMemory, "the host has no room");
 const ALIGNMENT: usize = 256;
 
 #[derive(Debug)]
-pub struct HostMemory(pub Properties);
+pub struct HostMemory {
+    properties: Properties,
+    #[cfg(unix)]
+    pages: pages::Pages,
+}
+
+impl HostMemory {
+    pub fn new(properties: Properties) -> Self {
+        Self {
+            properties,
+            #[cfg(unix)]
+            pages: pages::Pages::default(),
+        }
+    }
+}
 
 /// The handle is the start of the allocation, and the slab the first aligned place in it.
 fn slab(allocation: NonNull<u8>, size: u64, alignment: usize) -> Slab {
@@ -32,7 +50,7 @@ fn layout(size: u64) -> Result<Layout> {
 // SAFETY: slabs and pages come zeroed from the system, and are the size asked for.
 unsafe impl Memory for HostMemory {
     fn properties(&self) -> Properties {
-        self.0
+        self.properties
     }
 
     fn allocate(&self, size: u64) -> Result<Slab> {
@@ -61,72 +79,48 @@ unsafe impl Memory for HostMemory {
     #[cfg(unix)]
     unsafe fn commit(&self, range: &Slab, offset: u64) -> Result<()> {
         // SAFETY: the caller's.
-        unsafe { pages::commit(pages::at(range, offset)) }
+        unsafe { self.pages.map(pages::at(range, offset), None) }
     }
 
     #[cfg(unix)]
     unsafe fn decommit(&self, range: &Slab, offset: u64) -> Result<()> {
         // SAFETY: the caller's.
-        unsafe { pages::decommit(pages::at(range, offset)) }
+        unsafe { self.pages.unmap(pages::at(range, offset)) }
+    }
+
+    #[cfg(unix)]
+    fn moves_pages(&self) -> bool {
+        self.pages.can_move()
+    }
+
+    #[cfg(unix)]
+    unsafe fn remap(
+        &self,
+        from: &[(Slab, u64)],
+        range: &Slab,
+        offset: u64,
+    ) -> Result<(), Unfinished> {
+        let old = |page| Some(pages::at(&from[page as usize].0, from[page as usize].1));
+        let new = |page| pages::at(range, offset + page * pages::PAGE as u64);
+        // SAFETY: the caller's, and nothing has touched a place that is undone.
+        unsafe {
+            Unfinished::run(
+                from.len() as u64,
+                |page| self.pages.map(new(page), old(page)),
+                |page| self.pages.unmap(new(page)),
+            )
+        }
+    }
+
+    #[cfg(unix)]
+    unsafe fn unmap(&self, range: &Slab, offset: u64) -> Result<()> {
+        // SAFETY: the caller's.
+        unsafe { self.pages.unmap(pages::at(range, offset)) }
     }
 
     #[cfg(unix)]
     unsafe fn unreserve(&self, range: Slab) -> Result<()> {
         // SAFETY: `reserve` mapped exactly this.
         unsafe { pages::unreserve(allocation(&range).cast(), range.size() as usize + pages::PAGE) }
-    }
-}
-
-#[cfg(unix)]
-mod pages {
-    use std::ffi::c_void;
-    use std::ptr::{self, NonNull};
-
-    use rustix::io::Errno;
-    use rustix::mm::{self, MapFlags, MprotectFlags, ProtFlags};
-
-    use super::{Error, ErrorKind, NO_ROOM, Result, Slab};
-
-    /// As on CUDA, so that a replay here commits what it would there.
-    pub const PAGE: usize = 2 << 20;
-
-    fn error(errno: Errno) -> Error {
-        match errno {
-            Errno::NOMEM => NO_ROOM,
-            _ => Error::new(ErrorKind::Failed, format_args!("cannot map host memory: {errno}")),
-        }
-    }
-
-    pub fn at(range: &Slab, offset: u64) -> *mut c_void {
-        let first = range.host_pointer().map_or(ptr::null_mut(), NonNull::as_ptr);
-        first.wrapping_add(offset as usize).cast()
-    }
-
-    pub fn reserve(size: usize) -> Result<NonNull<u8>> {
-        // SAFETY: the system picks the place.
-        let mapped = unsafe {
-            mm::mmap_anonymous(ptr::null_mut(), size, ProtFlags::empty(), MapFlags::PRIVATE)
-        };
-        // Some systems call a size that they have no address space for invalid.
-        mapped.ok().and_then(|first| NonNull::new(first.cast())).ok_or(NO_ROOM)
-    }
-
-    pub unsafe fn commit(page: *mut c_void) -> Result<()> {
-        // SAFETY: the page is in a range of ours.
-        unsafe { mm::mprotect(page, PAGE, MprotectFlags::READ | MprotectFlags::WRITE) }
-            .map_err(error)
-    }
-
-    pub unsafe fn decommit(page: *mut c_void) -> Result<()> {
-        let flags = MapFlags::PRIVATE | MapFlags::FIXED;
-        // SAFETY: the page is in a range of ours, and unused. Mapping over it drops its contents.
-        unsafe { mm::mmap_anonymous(page, PAGE, ProtFlags::empty(), flags) }
-            .map(drop)
-            .map_err(error)
-    }
-
-    pub unsafe fn unreserve(first: *mut c_void, size: usize) -> Result<()> {
-        // SAFETY: the range is ours, and unused.
-        unsafe { mm::munmap(first, size) }.map_err(error)
     }
 }

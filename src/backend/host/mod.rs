@@ -1,6 +1,8 @@
 //! The default backend: real memory, and streams that are worker threads.
 
 mod memory;
+#[cfg(unix)]
+mod pages;
 mod worker;
 
 use std::sync::Arc;
@@ -16,7 +18,7 @@ pub struct Host;
 // SAFETY: see the two objects that it returns.
 unsafe impl Backend for Host {
     fn memory(&self, wanted: Properties) -> Result<Arc<dyn Memory>> {
-        Ok(Arc::new(memory::HostMemory(wanted.or_device())))
+        Ok(Arc::new(memory::HostMemory::new(wanted.or_device())))
     }
 
     fn stream(&self) -> Result<Arc<dyn Stream>> {

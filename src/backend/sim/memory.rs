@@ -1,28 +1,48 @@
 //! The simulated address space.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
 
 use super::{Call, Sim};
-use crate::backend::{Memory, Slab, Stream};
+use crate::backend::memory::no_moves;
+use crate::backend::{Memory, Slab, Stream, Unfinished};
 use crate::{Error, ErrorKind, Properties, Result};
 
 const NO_ROOM: Error = Error::fixed(ErrorKind::OutOfMemory, "the simulated device has no room");
 const BREACH: Error = Error::fixed(ErrorKind::Failed, "the call does not match what is committed");
 
+/// What CUDA takes for a page of 2 MiB, by vAttention's measurements (arXiv 2405.04437).
+const CREATE: Duration = Duration::from_micros(29);
+const MAP: Duration = Duration::from_micros(2);
+const SET_ACCESS: Duration = Duration::from_micros(38);
+const UNMAP: Duration = Duration::from_micros(34);
+const RELEASE: Duration = Duration::from_micros(23);
+
+struct Mapping {
+    /// The size of the slab or page, with one reference for each of its mappings.
+    size: Arc<u64>,
+    retired: bool,
+}
+
 pub struct Space {
     pub page: Option<u64>,
+    pub moves: bool,
+    pub time: Duration,
     pub capacity: u64,
     pub committed: u64,
     /// Addresses are never used again, so that a stale one is noticed.
     next: u64,
     /// Slabs and pages, by address.
-    mapped: BTreeMap<u64, u64>,
+    mapped: BTreeMap<u64, Mapping>,
 }
 
 impl Default for Space {
     fn default() -> Self {
         Self {
             page: Some(2 << 20),
+            moves: true,
+            time: Duration::ZERO,
             capacity: u64::MAX,
             committed: 0,
             next: 1 << 40,
@@ -36,6 +56,7 @@ pub struct SimMemory {
     pub sim: Sim,
     pub properties: Properties,
     pub page: Option<u64>,
+    pub moves: bool,
 }
 
 impl SimMemory {
@@ -56,19 +77,32 @@ impl SimMemory {
             return Err(NO_ROOM);
         }
         state.call(call)?;
-        state.memory.mapped.insert(address, size);
+        state.memory.mapped.insert(address, Mapping { size: Arc::new(size), retired: false });
+        state.memory.time +=
+            if matches!(call, Call::Commit { .. }) { CREATE + MAP } else { CREATE };
         state.memory.committed += size;
         Ok(())
     }
 
-    fn unmap(&self, address: u64, size: u64, call: Call) -> Result<()> {
-        let mut state = self.sim.0.lock();
-        if state.memory.mapped.get(&address) != Some(&size) {
+    fn remove(&self, address: u64, size: u64, call: Call) -> Result<()> {
+        let (mut state, retired) = (self.sim.0.lock(), matches!(call, Call::Unmap { .. }));
+        if state
+            .memory
+            .mapped
+            .get(&address)
+            .is_none_or(|it| (*it.size, it.retired) != (size, retired))
+        {
             return Err(BREACH);
         }
         state.call(call)?;
-        state.memory.mapped.remove(&address);
-        state.memory.committed -= size;
+        let space = &mut state.memory;
+        if space.mapped.remove(&address).and_then(|it| Arc::into_inner(it.size)).is_some() {
+            space.committed -= size;
+            space.time += RELEASE;
+        }
+        if !matches!(call, Call::Release { .. }) {
+            space.time += UNMAP;
+        }
         Ok(())
     }
 
@@ -89,6 +123,10 @@ unsafe impl Memory for SimMemory {
         Some(self.sim.number(stream).is_some())
     }
 
+    fn capacity(&self) -> u64 {
+        self.sim.0.lock().memory.capacity
+    }
+
     fn allocate(&self, size: u64) -> Result<Slab> {
         let slab = self.place(size, 512, 256)?;
         let address = slab.handle();
@@ -97,7 +135,7 @@ unsafe impl Memory for SimMemory {
 
     unsafe fn release(&self, slab: Slab) -> Result<()> {
         let (address, size) = (slab.handle(), slab.size());
-        self.unmap(address, size, Call::Release { address, size })
+        self.remove(address, size, Call::Release { address, size })
     }
 
     fn page_size(&self) -> Option<u64> {
@@ -110,13 +148,72 @@ unsafe impl Memory for SimMemory {
     }
 
     unsafe fn commit(&self, range: &Slab, offset: u64) -> Result<()> {
+        // SAFETY: the caller's.
+        unsafe { self.commit_run(range, offset, 1) }.map_err(|unfinished| unfinished.error)
+    }
+
+    unsafe fn commit_run(&self, range: &Slab, offset: u64, pages: u64) -> Result<(), Unfinished> {
+        let size = self.page.ok_or(BREACH)?;
+        let commit = |page| {
+            let (address, size) = self.page_at(range, offset + page * size)?;
+            self.map(address, size, Call::Commit { address, size })
+        };
+        // SAFETY: there is no memory to touch.
+        Unfinished::run(pages, commit, |page| unsafe {
+            self.decommit(range, offset + page * size)
+        })?;
+        self.sim.0.lock().memory.time += SET_ACCESS;
+        Ok(())
+    }
+
+    fn moves_pages(&self) -> bool {
+        self.moves && self.page.is_some()
+    }
+
+    unsafe fn remap(
+        &self,
+        from: &[(Slab, u64)],
+        range: &Slab,
+        offset: u64,
+    ) -> Result<(), Unfinished> {
+        let size = self.page.filter(|_| self.moves).ok_or_else(no_moves)?;
+        let moves = from.iter().zip(0..).map(|((old, at), page)| {
+            Ok((self.page_at(old, *at)?.0, self.page_at(range, offset + page * size)?.0))
+        });
+        let moves: Vec<(u64, u64)> = moves.collect::<Result<_>>()?;
+        let state = &mut *self.sim.0.lock();
+        let (mapped, mut seen) = (&state.memory.mapped, BTreeSet::new());
+        let is_legal = |&(old, new): &(u64, u64)| {
+            seen.insert(old)
+                && mapped.get(&old).is_some_and(|it| !it.retired)
+                && !mapped.contains_key(&new)
+        };
+        if !moves.iter().all(is_legal) {
+            return Err(BREACH.into());
+        }
+        let retires = moves.iter().map(|&(address, _)| Call::Retire { address, size });
+        let calls = retires.chain(moves.iter().map(|&(_, address)| Call::Remap { address, size }));
+        calls.clone().try_for_each(|call| state.ask(&call))?;
+        state.log.extend(calls);
+        for &(old, new) in &moves {
+            let Some(old) = state.memory.mapped.get_mut(&old) else { continue };
+            old.retired = true;
+            let mapping = Mapping { size: old.size.clone(), retired: false };
+            state.memory.mapped.insert(new, mapping);
+            state.memory.time += MAP;
+        }
+        state.memory.time += SET_ACCESS;
+        Ok(())
+    }
+
+    unsafe fn unmap(&self, range: &Slab, offset: u64) -> Result<()> {
         let (address, size) = self.page_at(range, offset)?;
-        self.map(address, size, Call::Commit { address, size })
+        self.remove(address, size, Call::Unmap { address, size })
     }
 
     unsafe fn decommit(&self, range: &Slab, offset: u64) -> Result<()> {
         let (address, size) = self.page_at(range, offset)?;
-        self.unmap(address, size, Call::Decommit { address, size })
+        self.remove(address, size, Call::Decommit { address, size })
     }
 
     unsafe fn unreserve(&self, range: Slab) -> Result<()> {

@@ -37,7 +37,7 @@ pub enum Call {
     Reserve { address: u64, size: u64 },
     /// [`Memory::unreserve`].
     Unreserve { address: u64, size: u64 },
-    /// [`Memory::commit`].
+    /// [`Memory::commit`], or one page of [`Memory::commit_run`].
     Commit { address: u64, size: u64 },
     /// [`Memory::decommit`].
     Decommit { address: u64, size: u64 },
@@ -57,6 +57,12 @@ pub enum Call {
     Query { marker: usize },
     /// [`Marker::notify`](super::Marker::notify): the host waits for the marker.
     Notify { marker: usize },
+    /// [`Memory::remap`] logs this for each old place, in order, ahead of the new ones.
+    Retire { address: u64, size: u64 },
+    /// [`Memory::remap`], for each new place.
+    Remap { address: u64, size: u64 },
+    /// [`Memory::unmap`].
+    Unmap { address: u64, size: u64 },
 }
 
 /// When recorded work completes, beside [`Sim::complete`]. Work behind a hold never does.
@@ -83,9 +89,13 @@ struct State {
 }
 
 impl State {
+    fn ask(&mut self, call: &Call) -> Result<()> {
+        self.fault.as_mut().and_then(|fault| fault(call)).map_or(Ok(()), Err)
+    }
+
     /// Logs a call, unless a fault stops it.
     fn call(&mut self, call: Call) -> Result<()> {
-        self.fault.as_mut().and_then(|fault| fault(&call)).map_or(Ok(()), Err)?;
+        self.ask(&call)?;
         self.log.push(call);
         Ok(())
     }
@@ -115,6 +125,11 @@ impl Sim {
         self.0.lock().memory.page = bytes;
     }
 
+    /// Sets whether pages can be [moved](Memory::remap), for pools built later. By default they can.
+    pub fn set_moves_pages(&self, moves: bool) {
+        self.0.lock().memory.moves = moves;
+    }
+
     /// Sets the committed bytes beyond which the device is out of memory.
     pub fn set_capacity(&self, bytes: u64) {
         self.0.lock().memory.capacity = bytes;
@@ -131,6 +146,13 @@ impl Sim {
         std::mem::take(&mut self.0.lock().log)
     }
 
+    /// How long CUDA would have taken for the memory calls so far, by published figures for pages of
+    /// 2 MiB. In microseconds: 29 to create a page or a slab and 23 to release it, 2 to map a page and
+    /// 34 to unmap it, and 38 to set the access of each run.
+    pub fn driver_time(&self) -> std::time::Duration {
+        self.0.lock().memory.time
+    }
+
     /// The bytes in slabs and committed pages.
     pub fn committed_bytes(&self) -> u64 {
         self.0.lock().memory.committed
@@ -140,8 +162,13 @@ impl Sim {
 // SAFETY: there is no memory to touch, and markers complete only in the order of their waits.
 unsafe impl Backend for Sim {
     fn memory(&self, wanted: Properties) -> Result<Arc<dyn Memory>> {
-        let page = self.0.lock().memory.page;
-        Ok(Arc::new(memory::SimMemory { sim: self.clone(), properties: wanted.or_device(), page }))
+        let memory::Space { page, moves, .. } = self.0.lock().memory;
+        Ok(Arc::new(memory::SimMemory {
+            sim: self.clone(),
+            properties: wanted.or_device(),
+            page,
+            moves,
+        }))
     }
 
     fn stream(&self) -> Result<Arc<dyn Stream>> {

@@ -70,6 +70,15 @@ impl<T> CudaBuffer<T> {
         Self { buffer, address, len, uses: OnceLock::new(), home, element: PhantomData }
     }
 
+    /// Declares a write on the home queue. Returns the address and the size, unless that is 0.
+    pub(super) fn to_fill(&self) -> Result<Option<(u64, usize)>> {
+        if self.buffer.is_empty() {
+            return Ok(None);
+        }
+        self.declare(User::Queue(self.home.clone()), Access::Write)?;
+        Ok(Some((self.address, self.buffer.len() as usize)))
+    }
+
     /// The number of elements.
     pub fn len(&self) -> usize {
         self.len
@@ -129,7 +138,7 @@ impl<T> CudaBuffer<T> {
     fn lent_to(&self, stream: &CudaStream) -> Result<Arc<Lent>> {
         let pool = self.home.queue.pool();
         let home = backend_of(pool)?;
-        let cuda = match home.context() == stream.context() {
+        let cuda = match home.is_of(stream.context()) {
             true => home.clone(),
             false => Cuda::from_context(stream.context().clone())?,
         };

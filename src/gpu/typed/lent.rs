@@ -14,7 +14,7 @@ use crate::backend::gpu::marker::DriverEvent;
 use crate::backend::gpu::owned::OwnedStream;
 use crate::backend::{Marker, Stream};
 use crate::sync::shim::Mutex;
-use crate::{Error, ErrorKind, Pool, Queue, Result};
+use crate::{Pool, Queue, Result};
 
 /// The uses of one buffer on one such stream.
 #[derive(Debug)]
@@ -56,10 +56,7 @@ impl Lenders {
                 self.bridge.get_or_init(|| bridge)
             }
         };
-        let event = cuda.device.call(|_| {
-            let failed = |error| Error::new(ErrorKind::Failed, format!("cuEventCreate: {error}"));
-            Ok(Arc::new(stream.context().new_event(None).map_err(failed)?))
-        })?;
+        let event = Arc::new(cuda.new_event(stream.context())?);
         let handle = Handle(stream.cu_stream().cast());
         let lent = LentStream { cuda, handle, event: event.clone(), bridge: bridge.clone() };
         let lent = Arc::new(Lent { stream_id, queue: pool.queue_on(Arc::new(lent))?, event });

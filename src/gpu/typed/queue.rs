@@ -4,7 +4,7 @@ use std::any::Any;
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
-use cudarc::driver::{CudaStream, DeviceRepr, DriverError, ValidAsZeroBits};
+use cudarc::driver::{CudaStream, DeviceRepr, ValidAsZeroBits};
 
 use super::CudaBuffer;
 use super::home::{Home, Stay};
@@ -44,7 +44,9 @@ impl CudaQueue {
     ///
     /// # Errors
     ///
-    /// As for [`on`](Self::on), or the driver's.
+    /// As for [`on`](Self::on), or the driver's. [`Invalid`](ErrorKind::Invalid) for the first stream
+    /// of a [shared context](Cuda::from_context) while any queue waits for a signal that has not been
+    /// submitted, since cudarc would wait for the whole device.
     pub fn new(pool: &Pool) -> Result<Self> {
         Self::on(pool, backend_of(pool)?.new_stream()?)
     }
@@ -122,12 +124,15 @@ impl CudaQueue {
         &self,
         len: usize,
     ) -> Result<CudaBuffer<T>> {
-        let mut buffer = match self.queue().is_in_capture()? {
+        let buffer = match self.queue().is_in_capture()? {
             true => self.zeros_before_any_launch(len)?,
             // SAFETY: every element is written, in stream order, before anybody else has it.
             false => unsafe { self.alloc(len)? },
         };
-        self.fill(len, || self.stream().memset_zeros(&mut buffer))?;
+        if let Some((at, size)) = buffer.to_fill()? {
+            // SAFETY: the buffer is this queue's.
+            unsafe { backend_of(self.queue().pool())?.zero(self.queue().gpu_stream()?, at, size)? };
+        }
         Ok(buffer)
     }
 
@@ -158,18 +163,14 @@ impl CudaQueue {
             return Err(Error::invalid("a copy from a slice cannot be captured"));
         }
         // SAFETY: every element is written, in stream order, before anybody else has it.
-        let mut buffer = unsafe { self.alloc(values.len())? };
-        self.fill(values.len(), || self.stream().memcpy_htod(values, &mut buffer))?;
-        Ok(buffer)
-    }
-
-    /// Runs cudarc's code with the context entered, so that it does not stay current afterwards.
-    fn fill(&self, len: usize, call: impl FnOnce() -> Result<(), DriverError>) -> Result<()> {
-        if len == 0 {
-            return Ok(());
+        let buffer = unsafe { self.alloc(values.len())? };
+        if let Some((at, _)) = buffer.to_fill()? {
+            // SAFETY: the buffer is this queue's, and has room for them.
+            unsafe {
+                backend_of(self.queue().pool())?.upload(self.queue().gpu_stream()?, at, values)?
+            };
         }
-        let device = self.queue().gpu_stream()?.device();
-        device.call(|_| call().map_err(|error| crate::backend::cuda::refusal("the fill", error.0)))
+        Ok(buffer)
     }
 
     /// As [`Queue::capture`]. What this queue allocates meanwhile is private to the graph, and the

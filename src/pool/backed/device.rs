@@ -30,6 +30,15 @@ impl Device {
         Self::new(Host)
     }
 
+    /// The backend's memory that best serves `wanted`: to wrap, or to pass to [`Member::memory`].
+    ///
+    /// # Errors
+    ///
+    /// As for [`Backend::memory`].
+    pub fn memory(&self, wanted: Properties) -> Result<Arc<dyn crate::backend::Memory>> {
+        self.site.backend.memory(wanted)
+    }
+
     /// The default pool: no budget, and a heap for each of device, shared and pinned host memory
     /// that the device has.
     ///

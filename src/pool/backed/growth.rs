@@ -87,6 +87,9 @@ impl Core {
         if let Some(lack) = ledger.lack(route.part, &route.group.policy, bytes, budget) {
             return Ok(Growth::Blocked(lack, window));
         }
+        if !route.part.memory.admits(bytes, budget - ledger.committed) {
+            return Ok(Growth::Blocked(Lack::Driver(bytes), window));
+        }
         // A growth that rolls back needs no signal: whoever it could have held up is still waiting
         // for the ledger, and so has its own try to come.
         match commit(ledger) {

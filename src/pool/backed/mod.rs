@@ -112,7 +112,7 @@ impl Core {
     }
 
     /// What each member obtains its slabs or pages from.
-    #[cfg(feature = "cuda")]
+    #[cfg(any(feature = "cuda", feature = "hip"))]
     pub fn memories(&self) -> impl Iterator<Item = &Arc<dyn crate::backend::Memory>> {
         self.groups.iter().map(|group| &group.parts[0].memory)
     }

@@ -12,6 +12,7 @@
 
 mod memory;
 mod order;
+mod pages;
 mod rig;
 mod semaphore;
 
@@ -19,6 +20,8 @@ use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use fencepool::Device;
+use fencepool::backend::Memory;
+pub use pages::{Cpu, Probe};
 pub use rig::PoolKind;
 use rig::{Rig, Stop};
 
@@ -61,13 +64,22 @@ pub fn run_matching(device: &Device, filter: &str) -> Report {
     Report(cases.map(|((name, check), kind)| (name, kind, judge(device, kind, check))).collect())
 }
 
+/// Checks what a heap asks of pages: runs, and moves. `probe` shows that they keep their bytes.
+pub fn run_pages(memory: &dyn Memory, probe: &dyn Probe) -> Report {
+    let run = |check| verdict(|| pages::Pages::check(memory, probe, check));
+    Report(pages::CHECKS.map(|check| (check.0, PoolKind::Heap, run(check))).into())
+}
+
 fn judge(device: &Device, kind: PoolKind, check: fn(&Rig) -> Result<(), Stop>) -> Verdict {
-    let ended = catch_unwind(AssertUnwindSafe(|| {
+    verdict(|| {
         let rig = Rig::new(device, kind)?;
         check(&rig)?;
         rig.finish()
-    }));
-    match ended {
+    })
+}
+
+fn verdict(check: impl FnOnce() -> Result<(), Stop>) -> Verdict {
+    match catch_unwind(AssertUnwindSafe(check)) {
         Ok(Ok(())) => Verdict::Passed,
         Ok(Err(Stop::Lacks(what))) => Verdict::Skipped(what),
         Ok(Err(Stop::Error(error, place))) => Verdict::Failed(format!("{place}: {error}")),

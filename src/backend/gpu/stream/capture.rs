@@ -96,7 +96,7 @@ impl GpuStream {
             None => state.stand_in.insert(OwnedStream::create(self.device())?).clone(),
         };
         markers = state.markers.iter().filter_map(Weak::upgrade).collect();
-        let id = self.device().call(|driver| {
+        let id = self.device().call_here(|driver| {
             self.outside_capture(driver, "the stream is already being captured")?;
             state.catch_up(driver)?;
             // Where an event needs its stream, it could not be used during the capture.
@@ -124,10 +124,10 @@ impl GpuStream {
     /// means that the stream has lost its order, and that somebody else may have the graph.
     pub(crate) fn end_capture(&self) -> Result<Result<Executable>> {
         let mut state = self.lock()?;
-        let ended = self.device().call(|driver| {
+        let ended = self.device().call_here(|driver| {
             let stand_in = self.stand_in(&state, driver)?.ok_or(TAKEN_OVER)?;
             // SAFETY: the stream is alive, and the graph is ours until it is destroyed.
-            let executable = self.device().call(|driver| unsafe {
+            let executable = self.device().call_here(|driver| unsafe {
                 let graph = driver.end_capture(self.own.handle)?;
                 let executable = driver.instantiate(graph);
                 let _ = driver.destroy_graph(graph);

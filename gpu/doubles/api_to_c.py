@@ -1,4 +1,4 @@
-"""Turns the library's Rust declarations of HIP into C++ that compiles only if the header agrees."""
+"""Turns the library's Rust declarations of a driver into C++ that compiles only if the header agrees."""
 
 import re
 import sys
@@ -8,16 +8,22 @@ from pathlib import Path
 PRIMITIVES = {
     "c_char": "char",
     "c_int": "int",
+    "c_uchar": "unsigned char",
     "c_uint": "unsigned",
     "c_ulonglong": "unsigned long long",
     "c_void": "void",
+    "[c_uchar; 8]": "std::array<unsigned char, 8>",
     "u64": "uint64_t",
     "usize": "size_t",
 }
 
 
+# How each driver's names begin.
+NAME = r"(?:hip|cu|CU)\w+"
+
+
 def c_type(rust: str) -> str:
-    """The C++ spelling of a Rust type. HIP's own names are the same in both."""
+    """The C++ spelling of a Rust type. The driver's own names are the same in both."""
     rust = rust.strip()
     if rust.startswith("*mut "):
         return c_type(rust[5:]) + "*"
@@ -43,36 +49,37 @@ def struct(name: str, body: str) -> Iterator[str]:
 
 def assertions(source: str) -> Iterator[str]:
     """One or more lines for each declaration."""
-    unchecked = len(re.findall(r"^ *(?:pub (?:type|const|struct)|fn) hip", source, re.MULTILINE))
-    for name, kind in re.findall(r"pub type (hip\w+) = ([^;]+);", source):
+    unchecked = len(re.findall(rf"^ *(?:pub (?:type|const|struct)|fn) {NAME}", source, re.MULTILINE))
+    for name, kind in re.findall(rf"pub type ({NAME}) = ([^;]+);", source):
         unchecked -= 1
         if function := re.fullmatch(r'unsafe extern "C" fn\((.*)\)', kind):
             yield f"static_assert(std::is_same_v<{name}, {pointer_to('c_void', function[1])}>);"
         else:
             yield f"static_assert(sizeof({name}) == sizeof({c_type(kind)}));"
-    for name, value in re.findall(r"pub const (hip\w+): \w+ = (\d+);", source):
+    for name, value in re.findall(rf"pub const ({NAME}): \w+ = (\d+);", source):
         unchecked -= 1
         yield f"static_assert({name} == {value});"
-    layouts = r"(?:/// Since HIP (\d+)\..*\n)?#\[repr\(C\)\]\npub struct (hip\w+) \{([^}]*)\}"
+    layouts = r"(?:/// Since HIP (\d+)\..*\n)?#\[repr\(C\)\]\npub struct (\w+) \{([^}]*)\}"
     for since, name, body in re.findall(layouts, source):
         unchecked -= 1
         yield f"#if HIP_VERSION_MAJOR >= {since or 0}"
         yield from struct(name, body)
         yield "#endif"
-    for name, arguments, result in re.findall(r"fn (hip\w+)\(([^)]*)\)\s*-> ([^;]+);", source):
+    for name, arguments, result in re.findall(rf"fn ({NAME})\(([^)]*)\)\s*-> ([^;]+);", source):
         unchecked -= 1
-        yield f"std::add_const_t<{pointer_to(result, arguments)}> rust_{name} = {name};"
+        yield f"std::add_const_t<{pointer_to(result, arguments)}> rust_{name} = &{name};"
     if unchecked:
         sys.exit(f"{unchecked} declarations have a form that this script does not read")
 
 
 def main() -> None:
-    """Prints the C++ for the Rust file that the command line names."""
-    # The templates are overloads that would accept any pointer.
+    """Prints the C++ for the Rust file and the headers that the command line names."""
+    source, *headers = sys.argv[1:]
+    # HIP's templates are overloads that would accept any pointer.
     print("#define __HIP_DISABLE_CPP_FUNCTIONS__")
-    for header in ("hip/hip_runtime_api.h", "hip/hip_version.h", "cstddef", "type_traits"):
+    for header in (*headers, "array", "cstddef", "type_traits"):
         print(f"#include <{header}>")
-    print(*assertions(Path(sys.argv[1]).read_text(encoding="utf-8")), sep="\n")
+    print(*assertions(Path(source).read_text(encoding="utf-8")), sep="\n")
 
 
 if __name__ == "__main__":
