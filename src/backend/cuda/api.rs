@@ -117,7 +117,6 @@ tables! {
         fn cuCtxSetCurrent(CUcontext) -> CUresult;
         fn cuCtxPushCurrent_v2(CUcontext) -> CUresult;
         fn cuCtxPopCurrent_v2(*mut CUcontext) -> CUresult;
-        fn cuCtxEnablePeerAccess(CUcontext, c_uint) -> CUresult;
         fn cuMemAlloc_v2(*mut CUdeviceptr, usize) -> CUresult;
         fn cuMemAllocManaged(*mut CUdeviceptr, usize, c_uint) -> CUresult;
         fn cuMemFree_v2(CUdeviceptr) -> CUresult;
@@ -156,17 +155,22 @@ tables! {
         fn cuLaunchHostFunc(CUstream, CUhostFn, *mut c_void) -> CUresult;
         fn cuThreadExchangeStreamCaptureMode(*mut CUstreamCaptureMode) -> CUresult;
         fn cuStreamIsCapturing(CUstream, *mut CUstreamCaptureStatus) -> CUresult;
-        fn cuStreamGetCaptureInfo_v2(
-            CUstream, *mut CUstreamCaptureStatus, *mut u64, *mut CUgraph, *mut *const CUgraphNode,
-            *mut usize
-        ) -> CUresult;
         fn cuStreamBeginCapture_v2(CUstream, CUstreamCaptureMode) -> CUresult;
         fn cuStreamEndCapture(CUstream, *mut CUgraph) -> CUresult;
-        fn cuUserObjectCreate(*mut CUuserObject, *mut c_void, CUhostFn, c_uint, c_uint) -> CUresult;
-        fn cuGraphRetainUserObject(CUgraph, CUuserObject, c_uint, c_uint) -> CUresult;
         fn cuGraphInstantiateWithFlags(*mut CUgraphExec, CUgraph, c_ulonglong) -> CUresult;
         fn cuGraphDestroy(CUgraph) -> CUresult;
         fn cuGraphLaunch(CUgraphExec, CUstream) -> CUresult;
         fn cuGraphExecDestroy(CUgraphExec) -> CUresult;
+    }
+
+    // Only peers and captures need these, so a driver without them still serves a pool.
+    struct Extras {
+        fn cuCtxEnablePeerAccess(CUcontext, c_uint) -> CUresult;
+        fn cuStreamGetCaptureInfo_v2(
+            CUstream, *mut CUstreamCaptureStatus, *mut u64, *mut CUgraph, *mut *const CUgraphNode,
+            *mut usize
+        ) -> CUresult;
+        fn cuUserObjectCreate(*mut CUuserObject, *mut c_void, CUhostFn, c_uint, c_uint) -> CUresult;
+        fn cuGraphRetainUserObject(CUgraph, CUuserObject, c_uint, c_uint) -> CUresult;
     }
 }

@@ -145,7 +145,7 @@ impl Driver for CudaDriver {
     fn reach_peer(&self, owner: &dyn Driver) -> Call {
         let stranger = Error::fixed(ErrorKind::Unsupported, "the peer is not a CUDA device");
         let owner = (owner as &dyn Any).downcast_ref::<Self>().ok_or(stranger)?;
-        match unsafe { (self.cuda.api.cuCtxEnablePeerAccess)(owner.context.0, 0) } {
+        match unsafe { (self.cuda.extras()?.cuCtxEnablePeerAccess)(owner.context.0, 0) } {
             CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED => Ok(()),
             code => self.cuda.check("cuCtxEnablePeerAccess", code),
         }
@@ -286,7 +286,14 @@ impl Driver for CudaDriver {
             let (id, graph) = (&raw mut id, &raw mut graph);
             call!(
                 self.cuda,
-                cuStreamGetCaptureInfo_v2(stream.0, status, id, graph, null_mut(), null_mut())
+                extras.cuStreamGetCaptureInfo_v2(
+                    stream.0,
+                    status,
+                    id,
+                    graph,
+                    null_mut(),
+                    null_mut()
+                )
             )
         })?;
         Ok((status == CU_STREAM_CAPTURE_STATUS_ACTIVE)
@@ -298,11 +305,11 @@ impl Driver for CudaDriver {
         let object = handle(|object| unsafe {
             call!(
                 self.cuda,
-                cuUserObjectCreate(object, function.cast(), run_host_function, 1, flags)
+                extras.cuUserObjectCreate(object, function.cast(), run_host_function, 1, flags)
             )
         })?;
         let flags = CU_GRAPH_USER_OBJECT_MOVE;
-        unsafe { call!(self.cuda, cuGraphRetainUserObject(graph.0, object.0, 1, flags)) }
+        unsafe { call!(self.cuda, extras.cuGraphRetainUserObject(graph.0, object.0, 1, flags)) }
     }
 
     unsafe fn begin_capture(&self, stream: Handle) -> Call {

@@ -21,11 +21,15 @@ const FOR_CUDARC: &[&str] = &["cuGetErrorString", "cuCtxSynchronize"];
 #[derive(Debug)]
 pub struct Runtime {
     pub api: Api,
+    extras: Result<Extras>,
     pub devices: i32,
 }
 
 /// Calls the driver, and names the function if it fails. It needs an `unsafe` block.
 macro_rules! call {
+    ($runtime:expr, extras.$name:ident($($argument:expr),*)) => {
+        $runtime.check(stringify!($name), ($runtime.extras()?.$name)($($argument),*))
+    };
     ($runtime:expr, $name:ident($($argument:expr),*)) => {
         $runtime.check(stringify!($name), ($runtime.api.$name)($($argument),*))
     };
@@ -51,7 +55,8 @@ impl Runtime {
 
     fn start(names: impl Iterator<Item = &'static &'static str>, more: &[&str]) -> Result<Self> {
         let library = Loaded::first("CUDA", &names.map(OsStr::new).collect::<Vec<_>>())?;
-        let mut this = Self { api: Api::load(&library)?, devices: 0 };
+        let mut this =
+            Self { api: Api::load(&library)?, extras: Extras::load(&library), devices: 0 };
         // SAFETY: the pointers are not used, and the count gets room for its result.
         unsafe {
             more.iter().try_for_each(|name| library.function::<*const ()>(name).map(drop))?;
@@ -69,6 +74,10 @@ impl Runtime {
             this.devices = devices.map_err(|refusal| library.unusable(refusal))?;
         }
         Ok(this)
+    }
+
+    pub fn extras(&self) -> Result<&Extras> {
+        self.extras.as_ref().map_err(Clone::clone)
     }
 
     #[inline]
