@@ -24,6 +24,15 @@
 // The backend for AMD GPUs. It loads libamdhip64 when a device is opened.
 #define FENCEPOOL_BACKEND_HIP 2
 
+// Pages, but slabs on HIP.
+#define FENCEPOOL_GROWTH_DEFAULT 0
+
+// One virtual range that grows page by page, if the device can. It takes less memory than slabs.
+#define FENCEPOOL_GROWTH_PAGES 1
+
+// Slabs from the driver's plain allocator.
+#define FENCEPOOL_GROWTH_SLABS 2
+
 // Memory on the device.
 #define FENCEPOOL_MEMORY_DEVICE 0
 
@@ -147,6 +156,12 @@ enum fencepool_status fencepool_device_open(uint32_t backend,
                                             uint32_t ordinal,
                                             struct fencepool_device **result);
 
+// The same, with one of `FENCEPOOL_GROWTH_*` for how its heaps take device memory.
+enum fencepool_status fencepool_device_open_with(uint32_t backend,
+                                                 uint32_t ordinal,
+                                                 uint32_t growth,
+                                                 struct fencepool_device **result);
+
 // Gives up the handle. The device's pools go on.
 void fencepool_device_destroy(struct fencepool_device *device);
 
@@ -177,6 +192,11 @@ enum fencepool_status fencepool_pool_trim(const struct fencepool_pool *pool, uin
 // Changes the budget, and wakes blocked allocations. 0 means no limit. `FENCEPOOL_TOO_LARGE` if a
 // trim cannot get the pool down to it.
 enum fencepool_status fencepool_pool_set_budget(const struct fencepool_pool *pool, uint64_t bytes);
+
+// Lets kernels on `peer` use the pool's memory, both what it has and what it obtains later. Enabling
+// peer access in the driver does not do that for pages.
+enum fencepool_status fencepool_pool_allow_peer(const struct fencepool_pool *pool,
+                                                const struct fencepool_device *peer);
 
 // Reads the accounts. `size` is `sizeof(fencepool_stats)`.
 //
@@ -322,7 +342,7 @@ const char *fencepool_error_message(void);
 enum fencepool_status fencepool_torch_configure(uint64_t budget, uint64_t timeout_ns, bool slabs);
 
 // Allocates on a CUDA stream. It waits only for memory that has been freed already, so the caller
-// may hold Python's lock.
+// may hold Python's lock. While the stream has memory of its own to reuse, it makes no driver call.
 //
 // # Safety
 //

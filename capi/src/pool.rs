@@ -20,6 +20,13 @@ pub const FENCEPOOL_BACKEND_CUDA: u32 = 1;
 /// The backend for AMD GPUs. It loads libamdhip64 when a device is opened.
 pub const FENCEPOOL_BACKEND_HIP: u32 = 2;
 
+/// Pages, but slabs on HIP.
+pub const FENCEPOOL_GROWTH_DEFAULT: u32 = 0;
+/// One virtual range that grows page by page, if the device can. It takes less memory than slabs.
+pub const FENCEPOOL_GROWTH_PAGES: u32 = 1;
+/// Slabs from the driver's plain allocator.
+pub const FENCEPOOL_GROWTH_SLABS: u32 = 2;
+
 /// Memory on the device.
 pub const FENCEPOOL_MEMORY_DEVICE: u32 = 0;
 /// Managed memory, at one address for the host and the device.
@@ -163,16 +170,35 @@ pub extern "C" fn fencepool_device_open(
     ordinal: u32,
     result: Option<&mut MaybeUninit<*mut fencepool_device>>,
 ) -> fencepool_status {
+    fencepool_device_open_with(backend, ordinal, FENCEPOOL_GROWTH_DEFAULT, result)
+}
+
+/// The same, with one of `FENCEPOOL_GROWTH_*` for how its heaps take device memory.
+#[unsafe(no_mangle)]
+pub extern "C" fn fencepool_device_open_with(
+    backend: u32,
+    ordinal: u32,
+    growth: u32,
+    result: Option<&mut MaybeUninit<*mut fencepool_device>>,
+) -> fencepool_status {
+    let (pages, slabs) = (growth == FENCEPOOL_GROWTH_PAGES, growth == FENCEPOOL_GROWTH_SLABS);
     create(result, || match (backend, ordinal as usize) {
+        _ if growth > FENCEPOOL_GROWTH_SLABS => {
+            Err(invalid(format_args!("there is no kind of growth {growth}")))
+        }
+        (FENCEPOOL_BACKEND_HOST, 0) if slabs => {
+            Err(Error::new(ErrorKind::Unsupported, "the host backend chooses its own growth"))
+        }
         (FENCEPOOL_BACKEND_HOST, 0) => Ok(fencepool_device(Device::host(), Driver::Host)),
         (FENCEPOOL_BACKEND_HOST, _) => {
             Err(Error::new(ErrorKind::Unavailable, "the host's only device is 0"))
         }
         (FENCEPOOL_BACKEND_CUDA, ordinal) => Cuda::without_cudarc(ordinal)
+            .map(|it| if slabs { it.with_slabs() } else { it })
             .map(|it| fencepool_device(Device::new(it.clone()), Driver::Cuda(it))),
-        (FENCEPOOL_BACKEND_HIP, ordinal) => {
-            Hip::new(ordinal).map(|it| fencepool_device(Device::new(it.clone()), Driver::Hip(it)))
-        }
+        (FENCEPOOL_BACKEND_HIP, ordinal) => Hip::new(ordinal)
+            .map(|it| if pages { it.with_pages() } else { it })
+            .map(|it| fencepool_device(Device::new(it.clone()), Driver::Hip(it))),
         _ => Err(invalid(format_args!("there is no backend {backend}"))),
     })
 }
@@ -268,6 +294,16 @@ pub extern "C" fn fencepool_pool_set_budget(
     bytes: u64,
 ) -> fencepool_status {
     guard(|| given("pool", pool)?.0.set_budget(if bytes == 0 { u64::MAX } else { bytes }))
+}
+
+/// Lets kernels on `peer` use the pool's memory, both what it has and what it obtains later. Enabling
+/// peer access in the driver does not do that for pages.
+#[unsafe(no_mangle)]
+pub extern "C" fn fencepool_pool_allow_peer(
+    pool: Option<&fencepool_pool>,
+    peer: Option<&fencepool_device>,
+) -> fencepool_status {
+    guard(|| given("pool", pool)?.0.allow_peer(&given("peer", peer)?.0))
 }
 
 /// Reads the accounts. `size` is `sizeof(fencepool_stats)`.

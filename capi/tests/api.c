@@ -219,6 +219,41 @@ static void a_program_built_with_a_later_header_is_served(void) {
   fencepool_pool_destroy(made);
 }
 
+static uint64_t commits_for_two_pages(uint32_t growth) {
+  fencepool_device *chosen, *peer;
+  fencepool_pool *heap;
+  fencepool_queue *queue;
+  void *bytes;
+  OK(fencepool_device_open_with(backend, 0, growth, &chosen));
+  OK(fencepool_device_open(backend, 1, &peer));
+  OK(fencepool_pool_create(chosen, NULL, &heap));
+  OK(fencepool_queue_create(heap, &queue));
+  OK(fencepool_alloc(queue, 4 * MIB, &bytes));
+  OK(fencepool_pool_allow_peer(heap, peer));
+  OK(fencepool_free(queue, bytes));
+  uint64_t commits = stats_of(heap).commits;
+  OK(fencepool_pool_close(heap, PATIENCE));
+  fencepool_queue_destroy(queue);
+  fencepool_pool_destroy(heap);
+  fencepool_device_destroy(chosen);
+  fencepool_device_destroy(peer);
+  return commits;
+}
+
+static void pages_or_slabs_can_be_chosen(void) {
+  fencepool_device *none;
+  FAILS(fencepool_device_open_with(backend, 0, 3, &none), INVALID, "growth 3");
+  FAILS(fencepool_pool_allow_peer(pool, NULL), INVALID, "`peer` is null");
+  if (backend == FENCEPOOL_BACKEND_HOST) {
+    FAILS(fencepool_device_open_with(backend, 0, FENCEPOOL_GROWTH_SLABS, &none), UNSUPPORTED, "host");
+    return;
+  }
+  uint64_t usual = backend == FENCEPOOL_BACKEND_CUDA ? 2 : 1;
+  CHECK(commits_for_two_pages(FENCEPOOL_GROWTH_DEFAULT) == usual);
+  CHECK(commits_for_two_pages(FENCEPOOL_GROWTH_PAGES) == 2);
+  CHECK(commits_for_two_pages(FENCEPOOL_GROWTH_SLABS) == 1);
+}
+
 static int threads(void) {
   FILE *status = fopen("/proc/self/status", "r");
   char line[256];
@@ -240,6 +275,7 @@ int main(int count, char **arguments) {
       bad_pointers_and_sizes_are_named_and_change_nothing,
       bad_handles_and_options_are_named,
       a_program_built_with_a_later_header_is_served,
+      pages_or_slabs_can_be_chosen,
   };
   const char *const backends[] = {"host", "cuda", "hip"};
   CHECK(count == 2);

@@ -86,12 +86,14 @@ void assert_written_last(CUstream next, uint64_t* stall, CUstream stalled) {
   CHECK(heir.read() == 2);
 }
 
-void the_default_stream_reuses_with_no_driver_call() {
-  void* first = Tensor(kMib, nullptr).data;
-  uint64_t before = double_calls("");
-  for (int i = 0; i < 100; i++) CHECK(Tensor(kMib, nullptr).data == first);
-  CHECK(Tensor(0, a).data == nullptr);
-  CHECK(double_calls("") == before);
+void a_stream_reuses_with_no_driver_call() {
+  for (CUstream stream : {CUstream(nullptr), a}) {
+    void* first = Tensor(kMib, stream).data;
+    uint64_t before = double_calls("");
+    for (int i = 0; i < 100; i++) CHECK(Tensor(kMib, stream).data == first);
+    CHECK(Tensor(0, b).data == nullptr);
+    CHECK(double_calls("") == before);
+  }
 }
 
 void another_stream_waits_for_what_it_reuses() {
@@ -158,26 +160,9 @@ void a_tensor_outlives_a_forgotten_stream() {
     check(fencepool_torch_forget_stream(external));
     CUDA(cuStreamDestroy(external));
   }
-  assert_written_last(a, stall, a);
-}
-
-void a_new_stream_with_an_old_handle_inherits_nothing() {
-  CUstream old = new_stream();
-  uint64_t* stall;
-  {
-    Tensor all(kBudget, old);
-    stall = double_stall(old);
-    all.fill(1, old);
-  }
-  CUDA(cuStreamDestroy(old));
-  CHECK(new_stream() == old);
-  uint64_t before = double_calls("cuCtxSynchronize");
-  std::jthread ends([&] {
-    while (double_calls("cuCtxSynchronize") == before) std::this_thread::yield();
-    double_resume(stall);
-  });
-  Tensor heir(kBudget, old);
-  CHECK(double_calls("cuCtxSynchronize") == before + 1);
+  // The driver gives its handle to the next stream, which inherits nothing.
+  CHECK(new_stream() == external);
+  assert_written_last(external, stall, external);
 }
 
 // Autograd's threads allocate too, and need not have a context yet.
@@ -210,13 +195,12 @@ int main(int count, char**) {
   bool slabs = count > 1;
   check(fencepool_torch_configure(kBudget, 120'000'000'000, slabs));
   for (auto test : {
-           the_default_stream_reuses_with_no_driver_call,
+           a_stream_reuses_with_no_driver_call,
            another_stream_waits_for_what_it_reuses,
            a_recorded_stream_is_waited_for,
            no_room_is_an_out_of_memory_error_and_passes,
            other_failures_are_plain_errors,
            a_tensor_outlives_a_forgotten_stream,
-           a_new_stream_with_an_old_handle_inherits_nothing,
            threads_share_the_budget_and_keep_their_context,
        }) {
     test();
