@@ -2,8 +2,9 @@
 //!
 //! A model is a function that loom runs once for each schedule. It fails if it panics, deadlocks,
 //! races on a [`Cell`], or never has an outcome that it exists to reach. Besides those that it names
-//! with [`reach`], the shim reports "slept", "slept until the deadline", "woke spuriously",
-//! "lost a race" (a failed compare-and-swap), "backed off" and "started a helper thread".
+//! with [`reach`], the shim reports "slept", "slept until the deadline", "slept with a
+//! deadline" (on a stopped clock), "woke spuriously", "lost a race" (a failed compare-and-swap),
+//! "backed off" and "started a helper thread".
 //!
 //! loom does not see `std`'s `Arc`, `OnceLock` or `Mutex`. That makes the last one right for a
 //! model's own notes, which must not order its threads.
@@ -61,7 +62,7 @@ impl Model {
         self.preemptions.map_or("any".into(), |most| most.to_string())
     }
 
-    /// Explores the model, and prints its threads, executions and outcomes. A failing execution ends
+    /// Explores the model, and prints its threads, bound, executions and outcomes. A failing execution ends
     /// the process.
     pub fn check(&self) -> bool {
         static EXECUTIONS: AtomicU64 = AtomicU64::new(0);
@@ -92,7 +93,8 @@ impl Model {
         if !missed.is_empty() {
             eprintln!("never reached {missed:?}, only {reached:?}");
         }
-        println!("{threads}\t{}\t{}", EXECUTIONS.load(Relaxed), self.outcomes.join(", "));
+        let (executions, outcomes) = (EXECUTIONS.load(Relaxed), self.outcomes.join(", "));
+        println!("{threads}\t{}\t{executions}\t{outcomes}", self.bound());
         missed.is_empty()
     }
 }

@@ -12,6 +12,8 @@ use evidence::Options;
 const USAGE: &str = "usage: model/run [CHECK] [--write] [PART-OF-A-NAME]...
 
 With no CHECK, it runs the loom models.
+  --static     runs the loom models of the library without std
+  --shuttle    runs the scenarios of model/schedules
   --spin       runs the Promela models
   --seeded     seeds each bug of model/seeded.txt in a copy, where its check must fail
   --orderings  weakens each memory ordering in a copy, where a model must fail
@@ -27,6 +29,8 @@ fn main() -> ExitCode {
     let options = Options { parts: &parts, write };
     let passed = match (&flags[..], &parts[..]) {
         ([], _) => evidence::loom::run(options),
+        (["--static"], _) => evidence::loom::run_static(options),
+        (["--shuttle"], _) => evidence::shuttle::run(options),
         (["--spin"], _) => evidence::spin::run(options),
         (["--seeded"], _) => evidence::seeded::run(options),
         (["--orderings"], _) => evidence::orderings::run(options),

@@ -5,8 +5,23 @@
 
 use fencepool::{Deadline, DeviceWait, Request};
 
+pub use crate::setup::{BLOCK, Setup, Shape};
+
 /// The bytes of a [`Setup`], and of each [`Op`].
 pub const WIDTH: usize = 5;
+
+/// How a request waits for room.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Manner {
+    /// It does not.
+    AtOnce,
+    /// Its thread sleeps.
+    Blocking,
+    /// It is a future.
+    Awaited,
+    /// Its queue is parked.
+    Transient,
+}
 
 /// A request, in units that the [`Setup`] gives a size.
 #[derive(Clone, Copy, Debug)]
@@ -20,11 +35,15 @@ pub struct Ask {
     pub growth: bool,
     pub dedicated: bool,
     pub work: Option<u32>,
+    pub pending_only: bool,
+    /// A driver that cannot wait in this way does not wait.
+    pub manner: Manner,
 }
 
 impl Ask {
     fn decode(size: u8, options: u8, rare: u8) -> Self {
         let waits = [DeviceWait::Never, DeviceWait::AfterGrowth, DeviceWait::BeforeGrowth];
+        let manners = [Manner::AtOnce, Manner::Blocking, Manner::Awaited, Manner::Transient];
         let units = u64::from(size % 32);
         Self {
             units: [units % 4 + 1, units % 8 + 1, units + 1, units * 4][usize::from(size / 64)],
@@ -34,6 +53,8 @@ impl Ask {
             growth: rare % 8 != 7,
             dedicated: rare % 16 == 14,
             work: (rare >= 224).then_some(u32::from(rare % 5)),
+            pending_only: options & 28 == 4,
+            manner: manners[usize::from(rare / 16 % 4)],
         }
     }
 
@@ -76,6 +97,17 @@ pub enum Exit {
     After,
 }
 
+/// The ways to reach a buffer's bytes. Where there are none, each is a kernel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Touch {
+    /// Work that has only the address, as a kernel does.
+    Kernel,
+    /// `Queue::submit`.
+    Closure,
+    /// `Buffer::with_bytes`.
+    Host,
+}
+
 /// One step.
 #[derive(Clone, Copy, Debug)]
 #[expect(missing_docs, reason = "the fields say what the step is done to")]
@@ -86,8 +118,8 @@ pub enum Op {
     AllocMany { queue: u8, count: u8 },
     /// A queue allocates and frees over and over.
     Churn { queue: u8, ask: Ask },
-    /// A queue runs a kernel on a buffer.
-    Launch { queue: u8, buffer: u8 },
+    /// A queue, or the host, works on a buffer.
+    Launch { queue: u8, buffer: u8, touch: Touch },
     /// A queue runs a last kernel on a buffer, and gives it up.
     Free { queue: u8, buffer: u8, exit: Exit },
     /// A reservation is asked for, with a queue's frontier or with none.
@@ -149,10 +181,11 @@ impl Op {
             use Exit::*;
             [Free, Free, Free, Drop, Drop, View, Raw, After]
         };
+        const TOUCHES: [Touch; 3] = [Touch::Kernel, Touch::Closure, Touch::Host];
         let [code, queue, a, b, c] = bytes;
         let (ask, maybe) = (Ask::decode(a, b, c), (queue < 192).then_some(queue));
         match code % 80 {
-            0..=2 => Self::Launch { queue, buffer: a },
+            0..=2 => Self::Launch { queue, buffer: a, touch: TOUCHES[usize::from(b % 3)] },
             3..=13 => Self::Free { queue, buffer: a, exit: EXITS[usize::from(b % 8)] },
             14..=17 => Self::Acquire { queue: maybe, ask },
             18 => Self::UseUntil { queue, reservation: a },
@@ -190,80 +223,6 @@ impl Op {
             58..=67 => Self::Free { queue, buffer: a, exit: Exit::Free },
             _ => Self::Alloc { queue, ask, after: (queue >= 224).then_some(queue / 4) },
         }
-    }
-}
-
-/// The kinds of pool.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Shape {
-    /// One heap, on pages.
-    Pages,
-    /// A heap of two shards, on pages.
-    Shards,
-    /// One heap, on slabs.
-    Slabs,
-    /// One heap, on three slabs at most.
-    FewSlabs,
-    /// One fixed pool.
-    Fixed,
-    /// One direct pool.
-    Direct,
-    /// A fixed pool, a heap and a direct pool.
-    Set,
-}
-
-impl Shape {
-    /// Each of them.
-    pub const ALL: [Self; 7] = {
-        use Shape::*;
-        [Pages, Shards, Slabs, FewSlabs, Fixed, Direct, Set]
-    };
-}
-
-/// What operations run on.
-#[derive(Clone, Copy, Debug)]
-pub struct Setup {
-    /// The pool.
-    pub shape: Shape,
-    /// The bytes of a unit. A page is 16 units.
-    pub unit: u64,
-    /// The pages that there is room for.
-    pub pages: u64,
-    /// Whether that is the driver's limit, rather than a budget.
-    pub driver_limits: bool,
-    /// Whether work completes as soon as the pool asks to be told of it.
-    pub eager: bool,
-    /// The number of queues.
-    pub queues: usize,
-    /// Whether the driver and timelines may fail.
-    pub faults: bool,
-    /// Whether there are operations on semaphores.
-    pub semaphores: bool,
-}
-
-impl Setup {
-    /// A setup with no faults and no semaphores.
-    pub fn decode([shape, unit, pages, flags, queues]: [u8; WIDTH]) -> Self {
-        Self {
-            shape: Shape::ALL[usize::from(shape) % Shape::ALL.len()],
-            unit: [256, 1024, 128 << 10, 1 << 20][usize::from(unit % 4)],
-            pages: u64::from(pages % 15) + 2,
-            driver_limits: flags % 4 == 3,
-            eager: flags & 12 == 12,
-            queues: usize::from(queues % 5) + 1,
-            faults: false,
-            semaphores: false,
-        }
-    }
-
-    /// The bytes of a page.
-    pub fn page(self) -> u64 {
-        16 * self.unit
-    }
-
-    /// The bytes that there is room for.
-    pub fn room(self) -> u64 {
-        self.pages * self.page()
     }
 }
 

@@ -99,6 +99,12 @@ impl Oracle {
         assert!(self.committed() <= self.budget.unwrap_or(u64::MAX), "promise 3: over budget");
     }
 
+    /// The slab that `address` is in serves no other request.
+    pub fn dedicate(&mut self, address: u64) {
+        let (_, chunk) = self.chunks.range_mut(..=address).next_back().expect("it is committed");
+        chunk.member = None;
+    }
+
     /// The driver has been given memory back.
     pub fn decommit(&mut self, start: u64) {
         let range = self.chunks.remove(&start).expect("the memory was committed").range;

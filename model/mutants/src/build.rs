@@ -126,9 +126,9 @@ impl Copy {
         }
     }
 
-    /// The models, with the switches that [`switched`](Self::switched) left.
-    pub fn models(&self) -> Result<PathBuf> {
-        match self.cargo("model", "build")? {
+    /// The models or the scenarios, with the switches that [`switched`](Self::switched) left.
+    pub fn models(&self, folder: &str, program: &str) -> Result<PathBuf> {
+        match self.cargo(folder, &format!("build --bin {program}"))? {
             Ok(programs) => programs.into_iter().next().context("cargo built no program"),
             Err(errors) => bail!("the models do not build: {}", errors[0]["rendered"]),
         }

@@ -1,4 +1,4 @@
-//! One test or one model, in a process of its own.
+//! One test, loom model or shuttle scenario, in a process of its own.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -19,6 +19,7 @@ const LONG_TEST: &str = "reuse::events_and_metadata_stay_bounded_over_100_000_ha
 pub struct Check {
     pub program: PathBuf,
     pub name: String,
+    /// Or a scenario.
     pub is_model: bool,
     /// With no mutant.
     pub time: Duration,
@@ -81,9 +82,10 @@ impl Check {
     pub fn measure(mut self, scratch: &Path) -> Result<Option<Self>> {
         let (file, start) = (scratch.join(format!("{}.reached", self.name)), Instant::now());
         fs::write(&file, "")?;
-        let limit = if self.is_model { LONGEST_MODEL } else { Duration::from_secs(300) };
+        let is_loom = self.is_model && !self.name.starts_with("shuttle::");
+        let limit = if is_loom { LONGEST_MODEL } else { Duration::from_secs(300) };
         match self.launch(&self.program, ("REACHED", &file.to_string_lossy()), limit)? {
-            Ending::Hung if self.is_model => return Ok(None),
+            Ending::Hung if is_loom => return Ok(None),
             ending => ensure!(ending == Ending::Passed, "{} fails with no mutant", self.name),
         }
         self.time = start.elapsed();

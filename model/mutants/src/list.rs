@@ -7,7 +7,18 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
-const LAYERS: [&str; 4] = ["sync", "timeline", "range", "pool"];
+/// The folders of `src`, apart from those that need a GPU's driver.
+pub const LAYERS: [&str; 9] = [
+    "sync",
+    "timeline",
+    "range",
+    "pool",
+    "arena",
+    "buffer",
+    "queue",
+    "backend/host",
+    "backend/sim",
+];
 
 pub struct Mutant {
     /// Its file, function and change, with no line, so that edits nearby do not rename it.
@@ -20,12 +31,14 @@ pub struct Mutant {
     pub new: String,
 }
 
-pub fn all() -> Result<Vec<Mutant>> {
+pub fn all(layers: &[&str]) -> Result<Vec<Mutant>> {
     let mut cargo = Command::new("cargo");
     cargo.args(["mutants", "--list", "--json", "--no-shuffle", "-p", "fencepool"]);
     // These do not ship.
-    cargo.args(["src/sync/shim/model/**", "**/tests/**", "tests.rs"].map(|it| format!("-e={it}")));
-    let output = cargo.args(LAYERS.map(|layer| format!("--file=src/{layer}/**"))).output()?;
+    let checkers = ["src/sync/shim/model/**", "src/sync/shim/scheduled/**"];
+    cargo.args(checkers.iter().chain(&["**/tests/**", "tests.rs"]).map(|it| format!("-e={it}")));
+    let output =
+        cargo.args(layers.iter().map(|layer| format!("--file=src/{layer}/**"))).output()?;
     let complaint = String::from_utf8_lossy(&output.stderr);
     ensure!(output.status.success(), "{complaint}try `cargo install --locked cargo-mutants`");
     let mut seen = HashMap::<String, u32>::new();

@@ -1,4 +1,4 @@
-//! Runs the mutants that cargo-mutants lists for sync, timeline, range and pool.
+//! Runs the mutants that cargo-mutants lists for the library.
 //!
 //! cargo-mutants builds once for each mutant, which takes hours here. This puts nearly all of them in
 //! one build, behind switches, and runs only the checks that come to each one's switch.
@@ -13,13 +13,18 @@ use std::path::Path;
 use std::sync::Mutex;
 use std::{fs, thread};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use build::{Copy, Way};
 use check::{Check, Ending};
 use list::Mutant;
 
 const EXPLAINED: &str = "model/mutants/survivors.txt";
 const RESULTS: &str = "target/mutants/results.json";
+const USAGE: &str = "usage: ./tasks mutants [--again] [--every N] [LAYER]...
+
+  --again    skips what the last run caught
+  --every N  takes a sample: every Nth mutant of the list
+  LAYER      a folder of src, such as queue or backend/host; by default all that need no GPU";
 const FATES: [&str; 4] = ["failed a check", "hung a check", "survived", "did not compile"];
 const SURVIVED: &str = FATES[2];
 
@@ -68,7 +73,8 @@ fn run(mutants: &[Mutant], fates: &Mutex<BTreeMap<String, String>>) -> Result<()
     let is_due = |mutant: &Mutant| !fates.lock().unwrap().contains_key(&mutant.name);
     let ways = mutants.iter().map(|it| if is_due(it) { Way::Switched } else { Way::Done });
     let (programs, ways) = copy.switched(mutants, ways.collect())?;
-    let mut checks = Check::list(&copy.models()?, true)?;
+    let mut checks = Check::list(&copy.models("model", "fencepool-models")?, true)?;
+    checks.extend(Check::list(&copy.models("model/schedules", "fencepool-schedules")?, true)?);
     for program in &programs {
         checks.extend(Check::list(program, false)?);
     }
@@ -109,12 +115,13 @@ fn run(mutants: &[Mutant], fates: &Mutex<BTreeMap<String, String>>) -> Result<()
     })
 }
 
-/// Prints the table of docs/mutants.md, and fails on too many survivors or one with no reason.
-fn report(mutants: &[Mutant], fates: &BTreeMap<String, String>) -> Result<()> {
+/// Prints the table of docs/mutants.md, and returns the percentage caught. It fails on a survivor
+/// with no reason.
+fn report(mutants: &[Mutant], layers: &[&str], fates: &BTreeMap<String, String>) -> Result<f64> {
     println!("| layer | {} | caught |\n|{}", FATES.join(" | "), "---|".repeat(6));
     let mut caught = 0.0;
-    for layer in ["src/sync", "src/timeline", "src/range", "src/pool", "all"] {
-        let within = mutants.iter().filter(|it| layer == "all" || it.file.starts_with(layer));
+    for layer in layers.iter().map(|layer| format!("src/{layer}")).chain(["all".into()]) {
+        let within = mutants.iter().filter(|it| layer == "all" || it.file.starts_with(&layer));
         let [failed, hung, survived, unviable] =
             FATES.map(|fate| within.clone().filter(|it| fates[&it.name] == fate).count());
         caught = 100.0 * (failed + hung) as f64 / (failed + hung + survived) as f64;
@@ -126,21 +133,32 @@ fn report(mutants: &[Mutant], fates: &BTreeMap<String, String>) -> Result<()> {
     let unexplained: Vec<_> =
         survivors.filter(|name| !explained.contains(&name.as_str())).collect();
     ensure!(unexplained.is_empty(), "kill these, or explain them in {EXPLAINED}: {unexplained:#?}");
-    ensure!(caught >= 95.0, "fewer than 95% were caught");
-    Ok(())
+    Ok(caught)
 }
 
 fn main() -> Result<()> {
     let mut fates: BTreeMap<String, String> = BTreeMap::new();
-    match &std::env::args().skip(1).collect::<Vec<_>>()[..] {
-        [] => {}
-        [flag] if flag == "--again" => {
-            fates = serde_json::from_slice(&fs::read(RESULTS).context("there is no earlier run")?)?;
-            fates.retain(|_, fate| fate != SURVIVED);
+    let (mut layers, mut every, mut arguments) = (Vec::new(), 1, std::env::args().skip(1));
+    while let Some(argument) = arguments.next() {
+        match argument.as_str() {
+            "--again" => {
+                let earlier = fs::read(RESULTS).context("there is no earlier run")?;
+                fates = serde_json::from_slice(&earlier)?;
+                fates.retain(|_, fate| fate != SURVIVED);
+            }
+            "--every" => {
+                let number = arguments.next().and_then(|number| number.parse().ok());
+                every = number.filter(|&number| number > 0).context(USAGE)?;
+            }
+            name => layers.push(*list::LAYERS.iter().find(|it| **it == name).context(USAGE)?),
         }
-        _ => bail!("usage: ./tasks mutants [--again]\n--again skips what the last run caught"),
     }
-    let (mutants, fates) = (list::all()?, Mutex::new(fates));
+    let is_whole = layers.is_empty() && every == 1;
+    let layers = if layers.is_empty() { list::LAYERS.to_vec() } else { layers };
+    let mutants: Vec<_> = list::all(&layers)?.into_iter().step_by(every).collect();
+    let fates = Mutex::new(fates);
     run(&mutants, &fates)?;
-    report(&mutants, &fates.into_inner()?)
+    let caught = report(&mutants, &layers, &fates.into_inner()?)?;
+    ensure!(!is_whole || caught >= 95.0, "fewer than 95% were caught");
+    Ok(())
 }

@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::path::PathBuf;
 use std::process::Command;
 
-use super::{Result, files, orderings, root, seeded, succeed};
+use super::{Result, executable, files, orderings, root, seeded};
 
 /// Names the change that is on.
 pub const SWITCH: &str = "FENCEPOOL_SEEDED";
@@ -76,7 +76,7 @@ pub fn write() -> Result<()> {
     Ok(())
 }
 
-/// The copy's models share the original's target folder, for loom. Another name keeps cargo from
+/// The copy's models share the original's target folder, for loom and shuttle. Another name keeps cargo from
 /// taking one program for the other.
 fn adapted(path: &str, bytes: Vec<u8>) -> Result<Vec<u8>> {
     let replace = |bytes, old: &str, new: &str| match String::from_utf8(bytes)? {
@@ -84,7 +84,13 @@ fn adapted(path: &str, bytes: Vec<u8>) -> Result<Vec<u8>> {
         _ => Err(format!("{path} has no {old:?}").into()),
     };
     match path {
-        "model/Cargo.toml" => replace(bytes, "\"fencepool-models\"", "\"seeded-models\""),
+        "model/Cargo.toml" => {
+            let rename = |bytes| replace(bytes, "\"fencepool-models\"", "\"seeded-models\"");
+            replace(rename(rename(bytes)?)?, "\"static-models\"", "\"seeded-static\"")
+        }
+        "model/schedules/Cargo.toml" => {
+            replace(bytes, "\"fencepool-schedules\"", "\"seeded-schedules\"")
+        }
         "src/lib.rs" => {
             let switch = format!(
                 "fn seeded(change: &str) -> bool {{
@@ -98,12 +104,17 @@ fn adapted(path: &str, bytes: Vec<u8>) -> Result<Vec<u8>> {
     }
 }
 
+/// Builds a program of the copy's `package`, as the original's is built.
+pub fn build(package: &str, arguments: &[&str]) -> Result<PathBuf> {
+    let mut cargo = Command::new("cargo");
+    cargo.current_dir(root(FOLDER).join(package)).arg("build").args(arguments);
+    cargo.arg("--config").arg(root(package).join(".cargo/config.toml"));
+    executable(cargo.arg("--target-dir").arg(root(package).join("target")))
+}
+
 /// Builds the copy's models, and returns the program.
 pub fn models() -> Result<PathBuf> {
-    let mut cargo = Command::new("cargo");
-    cargo.current_dir(root(FOLDER).join("model")).arg("build");
-    cargo.arg("--config").arg(root("model/.cargo/config.toml"));
-    executable(cargo.arg("--target-dir").arg(root("model/target")))
+    build("model", &["--bin", "seeded-models"])
 }
 
 /// Builds the copy's integration tests, and returns the program.
@@ -113,14 +124,4 @@ pub fn tests() -> Result<PathBuf> {
     cargo.args(["test", "--no-run", "-p", "fencepool", "--test", "it"]);
     // In the original's folder, cargo would take this library for the one that ships.
     executable(cargo.arg("--target-dir").arg(root("target/seeded-build")))
-}
-
-fn executable(cargo: &mut Command) -> Result<PathBuf> {
-    let text = succeed(cargo.args(["--quiet", "--message-format=json-render-diagnostics"]))
-        .map_err(|error| {
-            let text = error.to_string();
-            text.lines().filter(|line| !line.starts_with('{')).collect::<Vec<_>>().join("\n")
-        })?;
-    let (_, last) = text.rsplit_once("\"executable\":\"").ok_or("cargo built no program")?;
-    Ok(last.split('"').next().unwrap_or(last).into())
 }

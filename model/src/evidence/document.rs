@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::{Result, Table, loom, orderings, read, root, seeded, spin};
+use super::{Result, Table, loom, orderings, read, root, seeded, shuttle, spin};
 
 const PATH: &str = "verification.md";
 
@@ -55,7 +55,8 @@ pub fn check_names() -> Result<bool> {
     for name in prose.split('`').skip(1).step_by(2).filter(|name| !name.contains(' ')) {
         let exists =
             if name.contains("::") && !name.ends_with(':') && !name.contains(char::is_uppercase) {
-                loom::exists(name) || spin::file(name).is_some() || is_test(name)
+                [loom::exists, loom::is_static, shuttle::exists, is_test].iter().any(|is| is(name))
+                    || spin::file(name).is_some()
             } else {
                 !name.contains('/') || root(name).exists()
             };

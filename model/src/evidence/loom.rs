@@ -4,7 +4,7 @@ use std::path::Path;
 use std::process::Command;
 
 use super::copy::SWITCH;
-use super::{Options, Result, Table, launch, succeed};
+use super::{Options, Result, Table, executable, fill_from, launch, read, root};
 use crate::models;
 
 pub const TABLE: Table = Table {
@@ -12,16 +12,23 @@ pub const TABLE: Table = Table {
     columns: &["model", "threads", "preemptions", "executions", "outcomes reached"],
 };
 
+pub const STATIC_TABLE: Table = Table { name: "static models", ..TABLE };
+
 pub fn run(options: Options<'_>) -> Result<bool> {
-    let (program, models): (_, Vec<_>) = (std::env::current_exe()?, models::all().collect());
-    TABLE.fill(&models, options, |name, model| {
-        let report = succeed(Command::new(&program).args(["--exact", name]))?;
-        match report.lines().last().unwrap_or("").split('\t').collect::<Vec<_>>()[..] {
-            [threads, executions, reached] => {
-                Ok(vec![threads.into(), model.bound(), executions.into(), reached.into()])
-            }
-            _ => Err(report.into()),
-        }
+    fill_from(&std::env::current_exe()?, &TABLE, options)
+}
+
+pub fn run_static(options: Options<'_>) -> Result<bool> {
+    let mut cargo = Command::new("cargo");
+    cargo.current_dir(root("model"));
+    cargo.args(["build", "--no-default-features", "--bin", "static-models"]);
+    fill_from(&executable(&mut cargo)?, &STATIC_TABLE, options)
+}
+
+pub fn is_static(name: &str) -> bool {
+    name.strip_prefix("static_profile::").is_some_and(|function| {
+        let source = read("model/src/static_profile.rs");
+        source.is_ok_and(|source| source.contains(&format!("model!({function})")))
     })
 }
 

@@ -5,6 +5,7 @@ pub mod document;
 pub mod loom;
 pub mod orderings;
 pub mod seeded;
+pub mod shuttle;
 pub mod spin;
 
 use std::path::{Path, PathBuf};
@@ -99,6 +100,28 @@ fn files(folder: &str) -> Result<Vec<String>> {
     }
     found.sort();
     Ok(found)
+}
+
+/// Has cargo build one program, and returns it.
+fn executable(cargo: &mut Command) -> Result<PathBuf> {
+    let text = succeed(cargo.args(["--quiet", "--message-format=json-render-diagnostics"]))
+        .map_err(|error| {
+            let text = error.to_string();
+            text.lines().filter(|line| !line.starts_with('{')).collect::<Vec<_>>().join("\n")
+        })?;
+    let (_, last) = text.rsplit_once("\"executable\":\"").ok_or("cargo built no program")?;
+    Ok(last.split('"').next().unwrap_or(last).into())
+}
+
+/// Fills a table from a program that lists its checks, and ends the run of one with its row.
+fn fill_from(program: &Path, table: &Table, options: Options<'_>) -> Result<bool> {
+    let listed = succeed(Command::new(program).arg("--list"))?;
+    let names = listed.lines().filter_map(|line| line.split('\t').next());
+    let checks: Vec<_> = names.map(|name| (name.to_owned(), ())).collect();
+    table.fill(&checks, options, |name, ()| {
+        let report = succeed(Command::new(program).args(["--exact", name]))?;
+        Ok(report.lines().last().unwrap_or("").split('\t').map(String::from).collect())
+    })
 }
 
 /// How a program ended, and all that it printed.

@@ -2,10 +2,10 @@
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::LazyLock;
+use std::sync::{LazyLock, Once};
 
 use super::copy::{self, Edit, SWITCH};
-use super::{Options, Result, Table, launch, loom, read, spin};
+use super::{Options, Result, Table, launch, loom, read, shuttle, spin};
 
 pub const TABLE: Table =
     Table { name: "seeded bugs", columns: &["seeded bug", "in", "caught by", "as"] };
@@ -69,19 +69,27 @@ fn locate(hunk: &str) -> Result<Edit> {
 type Program = LazyLock<Result<PathBuf>>;
 
 fn built(program: &Program) -> Result<&Path> {
-    program.as_deref().map_err(|_| "the copy does not build".into())
+    static TOLD: Once = Once::new();
+    program.as_deref().map_err(|why| {
+        TOLD.call_once(|| eprintln!("{why}"));
+        "the copy does not build".into()
+    })
 }
 
 pub fn run(options: Options<'_>) -> Result<bool> {
     copy::write()?;
-    let models: Program = LazyLock::new(|| copy::models().inspect_err(|why| eprintln!("{why}")));
-    let tests: Program = LazyLock::new(|| copy::tests().inspect_err(|why| eprintln!("{why}")));
+    let (models, tests) = (Program::new(copy::models), Program::new(copy::tests));
+    let scenarios = Program::new(|| copy::build(shuttle::PACKAGE, &[]));
+    let static_models =
+        Program::new(|| copy::build("model", &["--no-default-features", "--bin", "seeded-static"]));
     TABLE.fill(&bugs()?, options, |name, Bug { check, edits }| {
         let edits = edits.as_ref().map_err(String::as_str)?;
         let first = edits.first().ok_or("the patch is empty")?;
         let failure = match spin::file(check) {
             Some(model) => spin::failure(&model, name, edits)?,
             None if loom::exists(check) => loom::failure(built(&models)?, check, name)?,
+            None if loom::is_static(check) => loom::failure(built(&static_models)?, check, name)?,
+            None if shuttle::exists(check) => shuttle::failure(built(&scenarios)?, check, name)?,
             None => test_failure(built(&tests)?, check, name)?,
         };
         let failure = failure.ok_or(format!("{check} does not catch it"))?;

@@ -1,5 +1,6 @@
-//! A request with no deadline, against each thing that has to end its sleep (promise 4).
+//! A blocked request, against each thing that has to end its sleep (promise 4).
 
+use fencepool::internals::shim::futex::stop_clock;
 use fencepool::{Deadline, DeviceWait, ErrorKind, Member, Request};
 
 use crate::device::{Rig, UNIT, at_once, slabs};
@@ -12,6 +13,10 @@ const fn sleeper(model: Model) -> Model {
 pub const MODELS: &[Model] = &[
     sleeper(model!(against_a_release)),
     sleeper(model!(against_the_release_of_a_block)),
+    model!(with_a_deadline_against_a_release)
+        .preemptions(3)
+        .spurious_wakes(0)
+        .reaches(&["slept with a deadline"]),
     sleeper(model!(against_a_steady_free).preemptions(3)),
     sleeper(model!(against_progress).preemptions(3)),
     sleeper(model!(against_a_failure).preemptions(3)),
@@ -35,6 +40,16 @@ fn against_a_release() {
 
 fn against_the_release_of_a_block() {
     release_of(Member::fixed(UNIT, UNIT, 1));
+}
+
+/// The deadline never comes, so it cannot hide a lost wake-up.
+fn with_a_deadline_against_a_release() {
+    let (rig, pool) = Rig::new(slabs(), 1);
+    let held = rig.allocate(&pool, UNIT).unwrap();
+    let request = Request::new(UNIT).deadline(Deadline::at(10));
+    stop_clock();
+    both(|| drop(rig.allocate(&pool, request).unwrap()), || held.release());
+    rig.finish(&pool);
 }
 
 /// The steady free signals nobody, so it must stand aside for a request that may sleep.

@@ -9,7 +9,8 @@
 //! 3. Leave two threads unbounded if the search ends. Otherwise allow `.preemptions(3)` or more.
 //! 4. Run `model/run NAME`. Aim for under 20,000 executions: each access to a word that the other
 //!    thread writes multiplies them, and so does a spurious wake (`.spurious_wakes(0)`).
-//! 5. Wait with `Deadline::NEVER`: a lost wake-up is then a deadlock, which loom reports.
+//! 5. Wait with `Deadline::NEVER`: a lost wake-up is then a deadlock, which loom reports. So it is
+//!    with a deadline, after `stop_clock`.
 //! 6. Put the bug that it guards against in `model/seeded.txt`.
 //!
 //! Four threads can run, the library's own helpers among them. What is not public is in
@@ -32,6 +33,7 @@ macro_rules! subjects {
 mod arena;
 mod blocking;
 mod budget;
+mod buffer;
 mod checker;
 mod dispatcher;
 mod free_list;
@@ -54,6 +56,7 @@ subjects! {
     progress
     arena
     queue
+    buffer
     budget
     blocking
     lookup

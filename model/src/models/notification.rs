@@ -2,6 +2,7 @@
 
 use fencepool::internals::shim::AtomicBool;
 use fencepool::internals::shim::Ordering::Relaxed;
+use fencepool::internals::shim::futex::{set_clock, stop_clock};
 use fencepool::internals::{notification_at, wait_until};
 use fencepool::{Deadline, Notification, Os, Platform};
 
@@ -14,6 +15,8 @@ pub const MODELS: &[Model] = &[
     model!(two_signallers).preemptions(3).spurious_wakes(0).reaches(&["slept"]),
     model!(only_a_signal_ends_a_wait).reaches(&["slept", "woke spuriously"]),
     model!(time_out_races_the_signal).reaches(&["timed out", "in time", "at the last check"]),
+    model!(signal_wakes_a_timed_waiter).reaches(&["slept with a deadline", "woke spuriously"]),
+    model!(the_clock_ends_a_timed_wait).reaches(&["slept with a deadline", "woke spuriously"]),
 ];
 
 /// The condition is relaxed throughout, so all order comes from the notification.
@@ -80,4 +83,23 @@ fn time_out_races_the_signal() {
         });
     };
     both(wait, || raise(&changed, &flag));
+}
+
+/// The deadline never comes, so it cannot hide a lost wake-up.
+fn signal_wakes_a_timed_waiter() {
+    let (changed, flag): (_, AtomicBool) = Default::default();
+    stop_clock();
+    let wait = || wait_until(&changed, Deadline::at(10), || flag.load(Relaxed).then_some(()));
+    both(wait, || raise(&changed, &flag)).0.expect("the deadline has not come");
+}
+
+/// It ends at its deadline, and neither an earlier time nor a spurious wake moves that.
+fn the_clock_ends_a_timed_wait() {
+    let changed = Notification::<Os>::new();
+    stop_clock();
+    let wait = || {
+        assert!(!changed.wait_for_token(changed.begin_observe(), Deadline::at(10)));
+        assert_eq!(Os::now(), 10);
+    };
+    both(wait, || [9, 10].map(set_clock));
 }

@@ -8,9 +8,8 @@ use fencepool::arena::{self, Arena, Fixed, Heap, TIMELINES};
 use fencepool::{ErrorKind, Frontier, Os, Outcome, Point, Request, Reservation, Result, Stats};
 
 use super::audit::{check_accounts, granted};
-use super::world::BLOCK;
 use super::{pick, take};
-use crate::op::{Ask, Op, Setup, Shape};
+use crate::op::{Ask, BLOCK, Op, Setup, Shape};
 use crate::oracle::{Chunk, Clock, Lane, Oracle, join};
 
 enum Either<'m> {
@@ -86,7 +85,7 @@ impl<'pool> Run<'pool, '_> {
             Op::Alloc { queue, ask, .. } => self.acquire(Some(lane(queue)), ask),
             Op::Acquire { queue, ask } => self.acquire(queue.map(lane), ask),
             Op::AllocMany { queue, count } => self.acquire_many(lane(queue), count.into()),
-            Op::Launch { queue, buffer: at } | Op::UseUntil { queue, reservation: at } => {
+            Op::Launch { queue, buffer: at, .. } | Op::UseUntil { queue, reservation: at } => {
                 if let Some(at) = pick(at, self.live.len()) {
                     let work = self.oracle.enqueue(lane(queue));
                     self.oracle.touch(self.live[at].address(), &work);

@@ -70,7 +70,7 @@ impl World<'_> {
             return;
         }
         let oracle = &self.device.oracle;
-        if let Some(member) = self.member(ask)
+        if let Some(member) = self.setup.member(ask)
             && (self.settled || may_wait && !self.semaphores.is_used())
         {
             let room = oracle.room(member, (footprint.size, footprint.alignment), |_| true);
@@ -78,7 +78,7 @@ impl World<'_> {
         }
         let bounded = match self.setup.shape {
             Shape::Fixed | Shape::FewSlabs => oracle.committed() != 0,
-            Shape::Set => self.member(ask) == Some(0),
+            Shape::Set => self.setup.member(ask) == Some(0),
             _ => false,
         };
         let kept = if self.settled { oracle.pinned() } else { oracle.committed() };

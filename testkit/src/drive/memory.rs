@@ -2,33 +2,19 @@
 
 use fencepool::{Buffer, DeviceWait, ErrorKind, Frontier, Outcome, Reservation, Result};
 
-use super::world::{BLOCK, Held, MIDDLING, World};
+use super::world::{Held, World};
 use super::{pick, take};
-use crate::op::{Ask, Exit, Shape};
+use crate::op::{Ask, BLOCK, Exit, Shape};
 use crate::oracle::Lane;
 
 /// More than the hand-outs after which a heap takes a queue's frees to be private.
 const CHURN: usize = 1100;
 
 impl<'pool> World<'pool> {
-    /// The member whose cached memory could serve a request.
-    pub fn member(&self, ask: Ask) -> Option<usize> {
-        let size = ask.size(self.setup.unit);
-        match self.setup.shape {
-            _ if ask.dedicated => None,
-            Shape::Direct => None,
-            Shape::Set if size <= BLOCK * self.setup.unit && ask.alignment <= 256 => Some(0),
-            Shape::Set => (size <= MIDDLING * self.setup.unit).then_some(1),
-            _ => Some(0),
-        }
-    }
-
-    /// Most requests to a fixed pool should be ones that it takes.
-    pub fn aim(&mut self, mut ask: Ask) -> Ask {
-        if self.setup.shape == Shape::Fixed && ask.units < 64 {
-            ask.units = ask.units.min(BLOCK);
-        }
-        self.device.member = self.member(ask);
+    /// Fits a request to the pool, and notes whose memory it would commit.
+    pub fn aim(&mut self, ask: Ask) -> Ask {
+        let ask = self.setup.aim(ask);
+        self.device.member = self.setup.member(ask);
         ask
     }
 
@@ -105,7 +91,7 @@ impl<'pool> World<'pool> {
 
     pub fn churn(&mut self, queue: usize, ask: Ask) {
         let (ask, unit) = (self.aim(ask), self.setup.unit);
-        if self.member(ask).is_some() {
+        if self.setup.member(ask).is_some() {
             // They are given no work, so the oracle need not hear of them.
             _ = (0..CHURN).try_for_each(|_| self.queues[queue].alloc(ask.request(unit)).map(drop));
             self.settled = false;
@@ -182,7 +168,7 @@ impl<'pool> World<'pool> {
     pub fn try_acquire(&mut self, queue: Option<usize>, ask: Ask) -> Result<bool> {
         let known = queue.map_or(Frontier::new(), |queue| self.queues[queue].frontier());
         let (mut request, mut calls) = (ask.request(self.setup.unit), 0);
-        self.device.member = self.member(ask);
+        self.device.member = self.setup.member(ask);
         let outcome = loop {
             calls += 1;
             assert!(calls < 100_000, "a capped request never ends");

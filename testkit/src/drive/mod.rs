@@ -12,15 +12,17 @@ mod semaphores;
 mod world;
 
 pub use arena::arena;
+pub use audit::check_accounts;
 pub use buffers::buffers;
 pub use frontiers::frontiers;
 pub use world::{Summary, pool};
 
 /// The place that a number names, among `count`.
-fn pick(number: u8, count: usize) -> Option<usize> {
+pub fn pick(number: u8, count: usize) -> Option<usize> {
     usize::from(number).checked_rem(count)
 }
 
-fn take<T>(number: u8, from: &mut Vec<T>) -> Option<T> {
+/// Removes what a number names.
+pub fn take<T>(number: u8, from: &mut Vec<T>) -> Option<T> {
     pick(number, from.len()).map(|at| from.swap_remove(at))
 }

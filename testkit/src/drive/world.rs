@@ -1,18 +1,14 @@
 //! A pool and its queues on the simulated device.
 
 use fencepool::backend::Completion;
-use fencepool::{Buffer, Deadline, Device, ErrorKind, Event, Member, Pool, Queue, Reservation};
-use fencepool::{Result, SlabPolicy, Token};
+use fencepool::{Buffer, Deadline, Device, ErrorKind, Event, Pool, PoolBuilder, Queue};
+use fencepool::{Reservation, Result, Token};
 
 use super::device::{Watched, injected};
 use super::semaphores::Semaphores;
 use super::{pick, take};
-use crate::op::{Ask, Op, Setup, Shape};
+use crate::op::{Ask, Op, Setup};
 use crate::oracle::{Clock, Lane};
-
-/// The units of a fixed pool's block, and of the largest request that a set's heap takes.
-pub const BLOCK: u64 = 4;
-pub const MIDDLING: u64 = 24;
 
 /// What a run did, for tests that have to know that it did something.
 #[derive(Clone, Copy, Debug, Default)]
@@ -50,29 +46,12 @@ pub struct World<'pool> {
     pub settled: bool,
 }
 
-fn build(setup: Setup, device: &Device) -> Result<Pool> {
-    let (builder, unit) = (Pool::builder(device), setup.unit);
-    let builder = if setup.driver_limits { builder } else { builder.budget(setup.room()) };
-    let slabs = SlabPolicy::new().smallest(8 * unit).multiple(4 * unit);
-    match setup.shape {
-        Shape::Pages => builder,
-        Shape::Shards => builder.member(Member::heap().shards(2)),
-        Shape::Slabs => builder.member(Member::heap().slabs(slabs)),
-        Shape::FewSlabs => builder.member(Member::heap().slabs(slabs.most(3))),
-        Shape::Fixed => builder.member(Member::fixed(BLOCK * unit, 256, 4 * setup.pages)),
-        Shape::Direct => builder.member(Member::direct()),
-        Shape::Set => builder
-            .member(Member::fixed(BLOCK * unit, 256, 4))
-            .member(Member::heap().sizes(..=MIDDLING * unit))
-            .member(Member::direct()),
-    }
-    .build()
-}
-
 /// Runs `ops` on a pool, then gives everything back and closes it.
 pub fn pool(setup: Setup, ops: &[Op]) -> Summary {
     let device = Watched::new(setup);
-    let pool = build(setup, &Device::new(device.sim.clone())).expect("the setup is valid");
+    let builder = setup.builder(&Device::new(device.sim.clone()));
+    let pool = setup.members().into_iter().fold(builder, PoolBuilder::member).build();
+    let pool = pool.expect("the setup is valid");
     let mut world = World {
         setup,
         pool: &pool,
@@ -133,7 +112,7 @@ impl World<'_> {
             Op::Alloc { queue, ask, after } => self.alloc(self.queue(queue), ask, after),
             Op::AllocMany { queue, count } => self.alloc_many(self.queue(queue), count.into()),
             Op::Churn { queue, ask } => self.churn(self.queue(queue), ask),
-            Op::Launch { queue, buffer } => self.launch(self.queue(queue), buffer),
+            Op::Launch { queue, buffer, .. } => self.launch(self.queue(queue), buffer),
             Op::Free { queue, buffer, exit } => self.free(self.queue(queue), buffer, exit),
             Op::Acquire { queue, ask } => self.acquire(queue.map(|it| self.queue(it)), ask),
             Op::UseUntil { queue, reservation } => self.use_until(self.queue(queue), reservation),

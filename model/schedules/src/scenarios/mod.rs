@@ -1,0 +1,34 @@
+//! The scenarios, one module for each subject.
+//!
+//! `random` runs the operations of the property tests on several threads. The others each stage one
+//! race, which random operations would seldom meet. To add one:
+//!
+//! 1. Write a `fn()` on a `Stage`. Its kernels, closures and host accesses check the bytes.
+//! 2. Wait with `Deadline::NEVER`: a lost wake-up is then a deadlock, which shuttle reports.
+//! 3. Stall the queue whose work has to come first, and end with `resume_last`.
+//! 4. List it in its module's `SCENARIOS`, and put the bug that it guards against in
+//!    `model/seeded.txt`.
+
+use crate::explore::Scenario;
+
+mod buffer;
+mod future;
+mod host;
+mod queue;
+mod random;
+mod transient;
+
+/// Every scenario, under the name `shuttle::subject::function`.
+pub fn all() -> impl Iterator<Item = (String, &'static Scenario)> {
+    let subjects = [
+        ("random", random::SCENARIOS),
+        ("queue", queue::SCENARIOS),
+        ("buffer", buffer::SCENARIOS),
+        ("future", future::SCENARIOS),
+        ("transient", transient::SCENARIOS),
+        ("host", host::SCENARIOS),
+    ];
+    subjects.into_iter().flat_map(|(subject, scenarios)| {
+        scenarios.iter().map(move |it| (format!("shuttle::{subject}::{}", it.name), it))
+    })
+}
