@@ -17,6 +17,7 @@ pub const MODELS: &[Model] = &[
         .preemptions(3)
         .spurious_wakes(0)
         .reaches(&["ran early", "slept"]),
+    model!(another_thread_takes_a_post_during_a_run).preemptions(3).spurious_wakes(0),
     model!(a_deadline_wakes_the_idle_thread).spurious_wakes(0).reaches(&["slept"]),
     model!(cancel_races_a_run).preemptions(4).spurious_wakes(0).reaches(&["ran", "slept"]),
     model!(a_late_post_misses_the_next_job).preemptions(3).spurious_wakes(0),
@@ -71,6 +72,21 @@ fn a_second_post_is_not_lost() {
     job.post();
     ready.store(true, Relaxed);
     job.post();
+}
+
+/// The second job is there so that a thread watches while the first one runs.
+fn another_thread_takes_a_post_during_a_run() {
+    let (other, runs) = (once(|| ()), Cell::default());
+    let twice = move |job: Job| {
+        runs.set(runs.get() + 1);
+        if runs.get() == 2 {
+            other.cancel();
+            return None;
+        }
+        job.post();
+        Some(Deadline::NEVER)
+    };
+    Job::new(twice).unwrap().post();
 }
 
 fn a_deadline_wakes_the_idle_thread() {
