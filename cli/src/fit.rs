@@ -116,8 +116,8 @@ fn search(
     Ok((high, high == first))
 }
 
-/// The first value from `smallest` on that serves, with all the larger ones that are tried: `known`,
-/// and up to `turns` more, spread as far as `likely` and just above each that fails.
+/// The first value from `smallest` on that serves, with all the larger ones that are tried:
+/// `known`, and up to `turns` more, spread as far as `likely` and just above each that fails.
 fn settle(
     smallest: u64,
     likely: u64,

@@ -53,7 +53,7 @@ pub(super) fn command() -> Command {
     let fit =
         reading("fit", "Find the smallest budget that serves a trace, and what each budget costs");
     Command::new("fencepool")
-        .about("Why did a run have no GPU memory, how much would it need, and what does a budget cost it?")
+        .about("Why did a run have no GPU memory, how much does it need, and at what cost?")
         .version(env!("CARGO_PKG_VERSION"))
         .subcommand_required(true)
         .arg_required_else_help(true)
@@ -69,7 +69,8 @@ fn reading(name: &'static str, about: &'static str) -> Command {
         option(
             "trace-device",
             "NAME",
-            "Which device of a PyTorch file, such as 1, cuda:1 or cpu [default: the one that failed, or the fullest]",
+            "Which device of a PyTorch file, such as 1, cuda:1 or cpu \
+             [default: the one that failed, or the fullest]",
         )
         .display_order(101),
     ])

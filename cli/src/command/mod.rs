@@ -87,7 +87,8 @@ fn warn(trace: &Trace<'_>, source: &Source) {
 /// `explain` says this in its answer.
 fn warn_of_one_moment(trace: &Trace<'_>, source: &Source) {
     if trace.notes().account.as_ref().is_some_and(|account| account.one_moment) {
-        let lack = "the snapshot has no history, so these figures are for one moment, and the run may need far more";
+        let lack = "the snapshot has no history, so these figures are for one moment, \
+                    and the run may need far more";
         warning(source, format_args!("{lack}: {}", advice::RECORD));
     }
 }

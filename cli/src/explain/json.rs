@@ -54,7 +54,10 @@ fn device(summary: &Summary) -> Value {
 }
 
 fn sites(shares: &[Share]) -> Value {
-    let site = |Share { origin, bytes, buffers }: &Share| json!({ "frame": origin.to_string(), "bytes": bytes, "buffers": buffers });
+    let site = |Share { origin, bytes, buffers }: &Share| {
+        let frame = origin.to_string();
+        json!({ "frame": frame, "bytes": bytes, "buffers": buffers })
+    };
     shares.iter().map(site).collect()
 }
 

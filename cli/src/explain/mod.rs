@@ -3,15 +3,22 @@
 mod answer;
 mod cause;
 mod json;
+mod remedy;
 mod words;
 
 pub use answer::{Answer, Section};
 pub use cause::{Reason, Room};
 
 use crate::fit;
+use crate::size::Bytes;
 use crate::trace::{Account, Failure, Format, Notes, Op, Row, Trace, slot};
 use crate::verify::GRANULE;
-use crate::{Error, Result};
+use crate::{Cause, Error, Result};
+
+/// Past this no GPU could serve a request, and a search for its budget would only take long.
+const POSSIBLE: u64 = 1 << 40;
+/// A difference of less than one part in this many is not worth another allocator, or a table.
+const SLIGHT: u64 = 50;
 
 /// What a file says about its run.
 #[derive(Debug)]
@@ -47,7 +54,7 @@ impl<'a> Explanation<'a> {
         this.need = match &this.account.failure {
             Some(failure) => Some(need_with_request(trace, rows, failure, tick)),
             // One moment says nothing of what the run needs.
-            None if this.account.one_moment => None,
+            None if this.account.one_moment || rows.is_empty() => None,
             None => Some(fit::fit(rows, tick).map(|fit| fit.safe)),
         };
         Ok(this)
@@ -81,6 +88,10 @@ pub fn need_with_request(
     failure: &Failure,
     tick: impl FnMut(),
 ) -> Result<u64> {
+    if failure.requested > POSSIBLE {
+        let message = format!("no GPU has the {} that it asked for", Bytes(failure.requested));
+        return Err(Error::new(Cause::NoRoom, message));
+    }
     Ok(fit::fit(&fit::with_request(rows, failure, trace.names()), tick)?.safe)
 }
 

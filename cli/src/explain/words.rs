@@ -2,17 +2,14 @@
 
 use std::fmt::Write;
 
-use super::{Answer, Explanation, Reason, Room, Section};
-use crate::Cause;
+use super::{Answer, Explanation, POSSIBLE, Reason, Room, SLIGHT, Section};
 use crate::size::Bytes;
-use crate::trace::{Failure, Format, Gain, Holding, Origin, Share, advice, limits};
+use crate::trace::{Failure, Format, Gain, Holding, Origin, Share};
 
 /// Rows of a table of call sites, or of streams.
 const ROWS: usize = 8;
 /// Characters of a frame that are shown.
 const FRAME: usize = 200;
-/// A difference of less than one part in this many is not worth another allocator, or a table.
-const SLIGHT: u64 = 50;
 
 impl Explanation<'_> {
     /// The whole answer.
@@ -71,8 +68,12 @@ impl Explanation<'_> {
         facts.extend(
             room.map_or_else(|| self.without_room(failure), |room| judged(requested, room)),
         );
-        if requested > limits::HELD {
-            facts.push("No GPU has that much, so the request is impossible: look for a wrong shape or an overflow.".into());
+        if requested > POSSIBLE {
+            facts.push(
+                "On any GPU the request is impossible: look for a wrong shape or an \
+                 overflow."
+                    .into(),
+            );
         }
         if self.account.failures > 1 {
             facts.push(format!("This is the last of {} failed requests.", self.account.failures));
@@ -87,7 +88,11 @@ impl Explanation<'_> {
         );
         let idle = failure.reserved.map(|reserved| reserved.saturating_sub(failure.live));
         let hint = idle.filter(|&idle| idle >= failure.requested).map(|idle| {
-            format!("PyTorch held {} that no tensor used, which points to fragmentation or to other streams.", Bytes(idle))
+            format!(
+                "PyTorch held {} that no tensor used, which points to fragmentation or \
+                 to other streams.",
+                Bytes(idle)
+            )
         });
         [lacks].into_iter().chain(hint).collect()
     }
@@ -99,21 +104,39 @@ impl Explanation<'_> {
         if account.one_moment {
             let when = if account.entries == 0 { "when" } else { "around the time that" };
             let fragmented = account.streams.iter().flatten().map(|held| held.fragmented).sum();
-            facts.push("The snapshot has no history, so it shows one moment: not the peak, nor any failure.".into());
+            facts.push(
+                "The snapshot has no history, so it shows one moment: not the peak, nor \
+                 any failure."
+                    .into(),
+            );
             facts.extend(reserved.map(|reserved| {
-                format!("PyTorch had reserved {reserved}, of which {} was fragmented: free, between blocks in use.", Bytes(fragmented))
+                format!(
+                    "PyTorch had reserved {reserved}, of which {} was fragmented: free, \
+                     between blocks in use.",
+                    Bytes(fragmented)
+                )
             }));
             return (format!("{subject} had {peak} live {when} the snapshot was taken."), facts);
         }
         if account.live_before > 0 {
             let before = Bytes(account.live_before);
-            facts.push(format!("{before} was live before the recording began, and is counted. An earlier peak would not show."));
+            facts.push(format!(
+                "{before} was live before the recording began, and is counted. An \
+                 earlier peak would not show."
+            ));
         } else if self.notes.account.is_none() && self.notes.unmatched_frees > 0 {
-            facts.push(format!("The trace frees {} that it never allocates. It gives no size for those, so they are not counted.", counted(self.notes.unmatched_frees, "buffer")));
+            facts.push(format!(
+                "The trace frees {} that it never allocates. It gives no size for \
+                 those, so they are not counted.",
+                counted(self.notes.unmatched_frees, "buffer")
+            ));
         }
         facts.extend(reserved.map(|reserved| format!("PyTorch reserved at most {reserved}.")));
         (
-            format!("{subject} peaked at {peak} live, and the file shows no request that failed."),
+            format!(
+                "{subject} peaked at {peak} live, and the file shows no request that \
+                 failed."
+            ),
             facts,
         )
     }
@@ -196,7 +219,8 @@ impl Explanation<'_> {
         let steps = counted(growth.steps, "step");
         let marked = growth.begun_by.as_ref().map_or("a size that repeats".into(), shown);
         let how = format!(
-            "Steps are counted by the allocations of {marked}. In a short recording they may be layers."
+            "Steps are counted by the allocations of {marked}. In a short recording \
+             they may be layers."
         );
         if growth.sites.is_empty() {
             return Some(Section::of([format!("Nothing grew steadily over {steps}."), how]));
@@ -209,73 +233,6 @@ impl Explanation<'_> {
         let table = Section::table(title.clone(), ["a step", "in all", "allocated at"], rows);
         Some(Section { sentences: vec![how, title], ..table })
     }
-
-    fn advice(&self) -> Vec<String> {
-        let (account, reason) = (&self.account, self.reason());
-        let mut advice = Vec::new();
-        if account.growth.as_ref().is_some_and(|growth| !growth.sites.is_empty()) {
-            advice.push("What grows with every step fills any budget in the end. Unless those steps are layers, look for what keeps it, such as a list of outputs or a loss that is not detached.".into());
-        }
-        advice.extend(self.need.as_ref().map(|need| match need {
-            Ok(budget) => self.against_recorded(*budget),
-            Err(error) if error.cause() == Cause::NoRoom => {
-                format!("fencepool would not help: {error}.")
-            }
-            Err(error) => format!("What fencepool would need is not known: {error}."),
-        }));
-        let possible = account.failure.as_ref().is_some_and(|it| it.requested <= limits::HELD);
-        match reason {
-            Some(Reason::Live) if possible => advice.push(
-                "Hold less at once: a smaller batch, lower precision, activation checkpointing, or sharding. \
-                 If the card has much more than PyTorch got, another process holds the rest.".into(),
-            ),
-            Some(Reason::Fragmentation) if !account.expandable => advice.push(
-                "With PyTorch's own allocator, try PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.".into(),
-            ),
-            Some(Reason::Streams) => advice.push(
-                "With PyTorch's own allocator, make the large tensors on one stream.".into(),
-            ),
-            _ => {}
-        }
-        let undecided = reason == Some(Reason::Unknown) && self.format == Format::Profiler;
-        if account.one_moment || undecided {
-            advice.push(format!("To see more, {}.", advice::RECORD));
-        }
-        advice
-    }
-
-    /// Sets the budget beside what the file's own allocator had.
-    fn against_recorded(&self, budget: u64) -> String {
-        let need = format!("a budget of {}MiB", budget >> 20);
-        let need = if budget >= 1 << 30 { format!("{need} ({})", Bytes(budget)) } else { need };
-        let Some(failure) = &self.account.failure else {
-            return match self.notes.reserved.filter(|_| self.notes.device.is_some()) {
-                Some(held) if held.saturating_sub(budget) > held / SLIGHT => {
-                    format!(
-                        "fencepool would run this in {need}, which is {} less than PyTorch reserved.",
-                        Bytes(held - budget)
-                    )
-                }
-                Some(_) => format!(
-                    "fencepool would not help: it would need {need}, and save little or nothing."
-                ),
-                None => format!("fencepool would run this in {need}."),
-            };
-        };
-        // Under a memory fraction, what the device had free was not the process's to use.
-        let free = failure.device_free.filter(|&free| free < failure.requested);
-        match failure.reserved.zip(free).map(|(held, free)| held.saturating_add(free)) {
-            Some(had) if budget <= had => format!(
-                "fencepool would have served this request in {need}, of the {} that PyTorch could get. What the run would have asked for next is not in the file.",
-                Bytes(had)
-            ),
-            Some(had) => format!(
-                "fencepool would not help: it would need {need}, and PyTorch could get {}.",
-                Bytes(had)
-            ),
-            None => format!("To serve this request too, fencepool would need {need}."),
-        }
-    }
 }
 
 /// The sums behind the cause.
@@ -284,7 +241,8 @@ fn judged(requested: u64, room: Room) -> Vec<String> {
     let reason = room.judge(requested);
     let mut facts = vec![match reason {
         Reason::Live => format!(
-            "All that was free came to {}, which is {} too little, so no allocator helps.",
+            "All that was free came to {}, which is {} too little, so no allocator \
+             helps.",
             Bytes(room.total()),
             Bytes(requested - room.total())
         ),
@@ -294,26 +252,37 @@ fn judged(requested: u64, room: Room) -> Vec<String> {
                 (pending, "was pending: freed, and waiting for a stream's work"),
             ];
             let parts = parts.iter().filter(|(bytes, _)| *bytes > 0);
-            let parts = Vec::from_iter(parts.map(|(bytes, state)| format!("{} {state}", Bytes(*bytes))));
+            let parts =
+                Vec::from_iter(parts.map(|(bytes, state)| format!("{} {state}", Bytes(*bytes))));
             format!("Its own stream had {} free, while {}.", Bytes(own), parts.join(", and "))
         }
         Reason::Fragmentation => format!(
             "Its own stream had {} free, but the largest piece was {}.",
-            Bytes(own), Bytes(largest)
+            Bytes(own),
+            Bytes(largest)
         ),
         Reason::Unknown if device < segment_for(requested) => format!(
-            "The device had enough for the request, but not for the segment of {} that PyTorch would put it in.",
+            "The device had enough for the request, but not for the segment of {} \
+             that PyTorch would put it in.",
             Bytes(segment_for(requested))
         ),
         Reason::Unknown => "The device alone had enough. That points to a memory fraction \
-            (torch.cuda.set_per_process_memory_fraction), or to another process that held memory just then.".into(),
+            (torch.cuda.set_per_process_memory_fraction), or to another process \
+            that held memory just then."
+            .into(),
     }];
     if private > 0 {
         let enough = room.lost_to_private(requested);
         facts.push(format!(
-            "{} was idle in a private pool, such as a CUDA graph's, which serves no other request{}.",
+            "{} was idle in a private pool, such as a CUDA graph's, which serves no \
+             other request{}.",
             Bytes(private),
-            if enough { ". That would have been enough: drop the graph, or let graphs share one pool" } else { "" }
+            if enough {
+                ". That would have been enough: drop the graph, or let graphs share one \
+                 pool"
+            } else {
+                ""
+            }
         ));
     }
     facts

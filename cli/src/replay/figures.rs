@@ -9,7 +9,8 @@ pub struct Figures {
     pub operations: u64,
     /// The most bytes live at once, with each size rounded up to 256.
     pub peak_live: u64,
-    /// The same, with the whole of each private pool in place of its buffers. No smaller budget serves.
+    /// The same, with the whole of each private pool in place of its buffers.
+    /// No smaller budget serves.
     pub peak_held: u64,
     /// The most bytes held from the backend.
     pub peak_committed: u64,

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use crate::explain::Answer;
 use crate::size::Bytes;
-use crate::trace::{Account, Trace};
+use crate::trace::{Account, Failure, Trace};
 
 /// Rows in the table of what was live at the peak.
 const PEAK_ROWS: usize = 1000;
@@ -103,11 +103,14 @@ fn recorded(account: &Account, history: &History) -> Value {
         most.max(held)
     });
     let failure = account.failure.as_ref().map(|failure| {
-        json!({ "row": failure.rows, "live": failure.live, "requested": failure.requested, "label": format!("{} failed", Bytes(failure.requested)) })
+        let Failure { rows, live, requested, .. } = *failure;
+        let label = format!("{} failed", Bytes(requested));
+        json!({ "row": rows, "live": live, "requested": requested, "label": label })
     });
+    let known = account.reserved.iter().any(|&(_, bytes)| bytes > 0);
     json!({
         "start": account.rows_before,
-        "reserved": account.reserved.iter().any(|&(_, bytes)| bytes > 0).then(|| reserved.collect::<Value>()),
+        "reserved": known.then(|| reserved.collect::<Value>()),
         "failure": failure,
     })
 }

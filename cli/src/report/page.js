@@ -326,10 +326,11 @@ function writeHeading() {
   }
 }
 
-// The facts and the advice stand above the chart, and what they rest on below it.
+// The facts and the advice stand above the chart, and what they rest on below it, with the figures.
 function writeAnswer() {
   if (begins > 0) byId("time-note").append(` The first ${count(begins)} allocate what was live before the recording.`);
   if (!data.answer) return;
+  Object.assign(byId("replay"), { hidden: false }).after(byId("figures"));
   Object.assign(byId("verdict"), { hidden: false, textContent: data.answer.verdict });
   for (const { sentences, table, leads } of data.answer.sections) {
     const section = add(byId(leads ? "facts" : "grounds"), "section");

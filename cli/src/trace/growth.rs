@@ -1,8 +1,8 @@
 //! What grew from step to step. Files do not mark steps, so they are found from what repeats.
 //!
-//! A *mark* is a call site, or a size in a file that has none. Each mark's allocations come in bursts.
-//! The mark whose bursts are furthest apart, while still regular and lasting to the end, is taken
-//! to begin the steps. In a recording of less than three, what repeats may be a model's layers.
+//! A *mark* is a call site, or a size in a file that has none. Each mark's allocations come in
+//! bursts. The mark whose bursts are furthest apart, while still regular and lasting to the end,
+//! is taken to begin the steps. With less than three steps, what repeats may be a model's layers.
 
 use std::cmp::Reverse;
 

@@ -1,8 +1,8 @@
 //! One device's part of a recording by address, in which each free is paired with its allocation.
 //!
 //! A recording starts and stops in the middle of a program. A buffer that it frees or lists, and
-//! never allocates, is taken to have been there for as long as its address allows. One whose address
-//! comes again with no free is taken to last until then. Both err towards more memory.
+//! never allocates, is taken to have been there for as long as its address allows. One whose
+//! address comes again with no free is taken to last until then. Both err towards more memory.
 
 use hashbrown::HashMap;
 

@@ -88,7 +88,7 @@ fn fencepool_helps_only_if_its_budget_is_within_what_pytorch_had() {
 
 #[test]
 fn an_impossible_request_is_reported_and_costs_no_other_figure() {
-    for size in [64 << 40, u64::MAX] {
+    for size in [2 << 40, 64 << 40, u64::MAX] {
         let mut gpu = crowded();
         gpu.fail(size, MIB);
         let folder = Folder::with(gpu.file());

@@ -90,22 +90,32 @@ impl<'a> Record<'a> {
     }
 }
 
-struct Entry<'a> {
-    record: Record<'a>,
+/// Small, since there may be tens of millions.
+struct Entry {
+    value: Value,
     action: Action,
-    position: Position,
+    /// In the file's list, from 1.
+    number: u32,
     /// Whether its address lies in a private pool.
     private: bool,
+}
+
+impl Entry {
+    fn record<'a>(&self, objects: &'a Objects) -> Record<'a> {
+        Record { objects, value: self.value, what: "the event" }
+    }
+
+    fn position(&self) -> Position {
+        Position::Entry(self.number.into())
+    }
 }
 
 impl Device {
     /// `listed` says whether the file has a list of segments at all.
     pub fn run(&self, objects: &Objects, frames: &mut Frames, listed: bool) -> Result<Run> {
         recording::check_room(self.entries.len())?;
-        let entries = self.entries.iter().zip(1..).filter_map(|(&value, index)| {
-            let record = Record { objects, value, what: "the event" };
-            let (action, position) = (action(objects, value)?, Position::Entry(index));
-            Some(Entry { record, action, position, private: false })
+        let entries = self.entries.iter().zip(1..).filter_map(|(&value, number)| {
+            Some(Entry { value, action: action(objects, value)?, number, private: false })
         });
         let mut entries = Vec::from_iter(entries);
         let (mut segments, mut reserved) = (Segments::default(), 0);
@@ -115,8 +125,8 @@ impl Device {
             reserved += i128::from(record.size("total_size")?);
         }
         let mut run = Run::default();
-        reserved -= rewind(&mut entries, segments, &mut run)?;
-        follow(&entries, reserved.max(0), frames, &mut run)?;
+        reserved -= rewind(objects, &mut entries, segments, &mut run)?;
+        follow(objects, &entries, reserved.max(0), frames, &mut run)?;
         if !listed {
             (run.segments, run.reserved) = (None, Vec::new());
         }
@@ -143,7 +153,12 @@ fn final_segment(record: Record<'_>) -> Result<Segment> {
 }
 
 /// Undoes the history on the final `segments`. Returns by how much it made them grow.
-fn rewind(entries: &mut [Entry<'_>], mut segments: Segments, run: &mut Run) -> Result<i128> {
+fn rewind(
+    objects: &Objects,
+    entries: &mut [Entry],
+    mut segments: Segments,
+    run: &mut Run,
+) -> Result<i128> {
     let last_failure = entries.iter().rposition(|entry| entry.action == Action::Fail);
     let moment = last_failure.unwrap_or(entries.len());
     let mut growth = 0;
@@ -151,9 +166,9 @@ fn rewind(entries: &mut [Entry<'_>], mut segments: Segments, run: &mut Run) -> R
         run.segments = Some(segments.clone());
     }
     for (at, entry) in entries.iter_mut().enumerate().rev() {
-        let (record, time) = (entry.record, at as Time + 1);
+        let (record, time) = (entry.record(objects), at as Time + 1);
         let start = record.optional("addr").unwrap_or(0);
-        let size = || record.size("size").map_err(|error| error.at(entry.position));
+        let size = || record.size("size").map_err(|error| error.at(entry.position()));
         match entry.action {
             Action::Fail if at == moment => run.segments = Some(segments.clone()),
             Action::Grow => {
@@ -169,7 +184,7 @@ fn rewind(entries: &mut [Entry<'_>], mut segments: Segments, run: &mut Run) -> R
                     start,
                     end: start.saturating_add(size),
                     stream: record.stream(),
-                    // Older versions do not say, and their pools that are gone pass for the common one.
+                    // Older versions do not say, so a pool that is gone passes for the common one.
                     private: record.is_private("pool_id"),
                     expandable,
                     large: size > SMALL_SEGMENT,
@@ -184,17 +199,18 @@ fn rewind(entries: &mut [Entry<'_>], mut segments: Segments, run: &mut Run) -> R
 }
 
 fn follow(
-    entries: &[Entry<'_>],
+    objects: &Objects,
+    entries: &[Entry],
     mut reserved: i128,
     frames: &mut Frames,
     run: &mut Run,
 ) -> Result<()> {
     let bytes = |reserved: i128| u64::try_from(reserved.max(0)).unwrap_or(u64::MAX);
     run.reserve(bytes(reserved));
-    let mut step = |entry: &Entry<'_>| {
-        let record = entry.record;
-        run.advance(entry.position)?;
-        let mut site = || frames.site(record.objects, record.get("frames"));
+    let mut step = |entry: &Entry| {
+        let record = entry.record(objects);
+        run.advance(entry.position())?;
+        let mut site = || frames.site(objects, record.get("frames"));
         // The frames of a free say where it was freed, and are of no use.
         let buffer = |site| -> Result<_> {
             let (address, size) = (record.required("addr")?, record.size("size")?);
@@ -219,7 +235,7 @@ fn follow(
     };
     entries
         .iter()
-        .try_for_each(|entry| step(entry).map_err(|error: Error| error.at(entry.position)))
+        .try_for_each(|entry| step(entry).map_err(|error: Error| error.at(entry.position())))
 }
 
 fn role(private: bool) -> Role {
@@ -262,7 +278,7 @@ fn list_blocks(
 }
 
 /// A history may have been told to skip either half of a free, and may begin between the two.
-fn settle_frees(entries: &[Entry<'_>], run: &mut Run) {
+fn settle_frees(entries: &[Entry], run: &mut Run) {
     let completes = entries.iter().any(|entry| entry.action == Action::Free);
     let buffers = || run.lives.iter().filter(|life| life.buffer.role != Role::Pool);
     let requests = !buffers()

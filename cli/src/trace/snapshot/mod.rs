@@ -22,8 +22,8 @@ use crate::{Error, Result};
 #[rustfmt::skip]
 const VOCABULARY: &[&str] = &[
     "device_traces", "action", "addr", "size", "stream", "device_free", "time_us", "pool_id",
-    "segments", "device", "address", "total_size", "segment_type", "segment_pool_id", "is_expandable",
-    "blocks", "requested_size", "state", "history", "real_size",
+    "segments", "device", "address", "total_size", "segment_type", "segment_pool_id",
+    "is_expandable", "blocks", "requested_size", "state", "history", "real_size",
     "frames", "filename", "line", "name",
 ];
 

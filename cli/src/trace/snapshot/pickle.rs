@@ -1,6 +1,6 @@
 //! Python's pickle, protocols 2 to 5, read as data. An opcode that names or calls code is an error.
 
-use std::io::{self, BufReader, Read};
+use std::io::{self, BufRead, BufReader, Read};
 
 use super::objects::{Objects, Value, too_many};
 use crate::size::Bytes;
@@ -90,7 +90,8 @@ impl Machine<'_> {
 
             b'c' | b'i' | b'o' | b'R' | b'b' | b'P' | b'Q' | 0x81..=0x84 | 0x92 | 0x93 => {
                 return Err(Error::input(
-                    "the pickle names Python code, which is never run: a memory snapshot, from torch.cuda.memory._dump_snapshot(), is plain data",
+                    "the pickle names Python code, which is never run: a memory snapshot, from \
+                     torch.cuda.memory._dump_snapshot(), is plain data",
                 ));
             }
             _ => {
@@ -102,7 +103,6 @@ impl Machine<'_> {
         Ok(None)
     }
 
-    #[inline]
     fn read(&mut self, bytes: &mut [u8]) -> Result<()> {
         self.offset += bytes.len() as u64;
         if self.offset > limits::PICKLE {
@@ -114,10 +114,18 @@ impl Machine<'_> {
         })
     }
 
-    #[inline]
+    /// Most of a snapshot is opcodes and one-byte indices, which this takes from the buffer.
+    #[inline(always)]
     fn unsigned(&mut self, width: usize) -> Result<u64> {
         let mut bytes = [0; 8];
-        self.read(&mut bytes[..width])?;
+        match self.input.buffer().get(..width) {
+            Some(ready) if self.offset + 8 <= limits::PICKLE => {
+                bytes[..width].copy_from_slice(ready);
+                self.input.consume(width);
+                self.offset += width as u64;
+            }
+            _ => self.read(&mut bytes[..width])?,
+        }
         Ok(u64::from_le_bytes(bytes))
     }
 

@@ -1,0 +1,88 @@
+//! What to do: the budget that fencepool would need, and what else would help.
+
+use super::{Explanation, POSSIBLE, Reason, SLIGHT};
+use crate::Cause;
+use crate::size::Bytes;
+use crate::trace::{Format, advice};
+
+impl Explanation<'_> {
+    pub(super) fn advice(&self) -> Vec<String> {
+        let (account, reason) = (&self.account, self.reason());
+        let mut advice = Vec::new();
+        if account.growth.as_ref().is_some_and(|growth| !growth.sites.is_empty()) {
+            advice.push(
+                "What grows with every step fills any budget in the end. Unless those \
+                 steps are layers, look for what keeps it, such as a list of outputs or \
+                 a loss that is not detached."
+                    .into(),
+            );
+        }
+        advice.extend(self.need.as_ref().map(|need| match need {
+            Ok(budget) => self.against_recorded(*budget),
+            Err(error) if error.cause() == Cause::NoRoom => {
+                format!("fencepool would not help: {error}.")
+            }
+            Err(error) => format!("What fencepool would need is not known: {error}."),
+        }));
+        let possible = account.failure.as_ref().is_some_and(|it| it.requested <= POSSIBLE);
+        match reason {
+            Some(Reason::Live) if possible => advice.push(
+                "Hold less at once: a smaller batch, lower precision, activation \
+                 checkpointing, or sharding. If the card has much more than PyTorch \
+                 got, another process holds the rest."
+                    .into(),
+            ),
+            Some(Reason::Fragmentation) if !account.expandable => advice.push(
+                "With PyTorch's own allocator, try \
+                 PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
+                    .into(),
+            ),
+            Some(Reason::Streams) => advice
+                .push("With PyTorch's own allocator, make the large tensors on one stream.".into()),
+            _ => {}
+        }
+        let undecided = reason == Some(Reason::Unknown) && self.format == Format::Profiler;
+        if account.one_moment || undecided {
+            advice.push(format!("To see more, {}.", advice::RECORD));
+        }
+        advice
+    }
+
+    /// Sets the budget beside what the file's own allocator had.
+    fn against_recorded(&self, budget: u64) -> String {
+        let need = format!("a budget of {}MiB", budget >> 20);
+        let need = if budget >= 1 << 30 { format!("{need} ({})", Bytes(budget)) } else { need };
+        let Some(failure) = &self.account.failure else {
+            return match self.notes.reserved.filter(|_| self.notes.device.is_some()) {
+                Some(held) if held.saturating_sub(budget) > held / SLIGHT => {
+                    format!(
+                        "fencepool would run this in {need}, which is {} less than PyTorch \
+                         reserved.",
+                        Bytes(held - budget)
+                    )
+                }
+                Some(_) => format!(
+                    "fencepool would not help: it would need {need}, and save little or \
+                     nothing."
+                ),
+                None => format!("fencepool would run this in {need}."),
+            };
+        };
+        // Under a memory fraction, what the device had free was not the process's to use.
+        let free = failure.device_free.filter(|&free| free < failure.requested);
+        match failure.reserved.zip(free).map(|(held, free)| held.saturating_add(free)) {
+            Some(had) if budget <= had => format!(
+                "fencepool would have served this request in {need}, of the {} that \
+                 PyTorch could get. What the run would have asked for next is not in \
+                 the file.",
+                Bytes(had)
+            ),
+            Some(had) => format!(
+                "fencepool would not help: it would need {need}, and PyTorch could get \
+                 {}.",
+                Bytes(had)
+            ),
+            None => format!("To serve this request too, fencepool would need {need}."),
+        }
+    }
+}
