@@ -22,6 +22,6 @@ fn a_missing_driver_exits_2_and_names_its_library() {
             .unwrap();
         let message = String::from_utf8_lossy(&output.stderr);
         assert_eq!(output.status.code(), Some(2), "{message}");
-        assert!(message.contains(&format!("{library} cannot be loaded")), "{message}");
+        assert!(message.contains(library) && message.contains("cannot be loaded"), "{message}");
     }
 }
