@@ -180,6 +180,7 @@ impl Explanation<'_> {
                 name,
             ]
         });
+        let moment = if failed.is_some() { "at the failure" } else { "in the snapshot" };
         let which = if streams.len() > ROWS {
             format!("the largest {ROWS} of {} streams", streams.len())
         } else {
@@ -187,7 +188,7 @@ impl Explanation<'_> {
         };
         let header =
             ["reserved", "in use", "pending", "fragmented", "cached", "private, idle", "stream"];
-        Some(Section::table(format!("What PyTorch held then, by {which}:"), header, rows))
+        Some(Section::table(format!("What PyTorch held {moment}, by {which}:"), header, rows))
     }
 
     fn sites(&self, moment: &str, live: u64, shares: &[Share]) -> Option<Section> {

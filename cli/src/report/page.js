@@ -328,7 +328,7 @@ function writeHeading() {
 
 // The facts and the advice stand above the chart, and what they rest on below it, with the figures.
 function writeAnswer() {
-  if (begins > 0) byId("time-note").append(` The first ${count(begins)} allocate what was live before the recording.`);
+  if (begins > 0) byId("time-note").append(` What was live before the recording is allocated up to row ${count(begins)}.`);
   if (!data.answer) return;
   Object.assign(byId("replay"), { hidden: false }).after(byId("figures"));
   Object.assign(byId("verdict"), { hidden: false, textContent: data.answer.verdict });
