@@ -14,16 +14,17 @@ if [ ! -x fencepool-gpu ]; then
     exit 2
 fi
 
-# The limits add up to less than five minutes.
-traces=traces churn=20000 patience=1
+traces=traces churn=5000 growth=10240 quick=()
 if [ $# -eq 2 ]; then
     # For the stand-in drivers, which fill and copy on a CPU that may be busy.
-    traces=traces/quick churn=500 patience=5
+    traces=traces/quick churn=500 growth=64 quick=(--quick)
 fi
 
+# Each step is a process of its own, so that a hang or a fault of the device stays with it. A limit
+# is there to end a hang, and is many times what the step takes.
 failed=()
 step() {
-    local name=$1 limit=$(($2 * patience)) start=$SECONDS status=0
+    local name=$1 limit=$2 start=$SECONDS status=0
     echo "== $name"
     timeout --kill-after=1 "$limit" "${@:3}" || status=$?
     case $status in
@@ -35,20 +36,31 @@ step() {
 }
 
 replay=(./fencepool replay --backend "$backend" --verify)
-step "conformance" 45 ./fencepool-gpu conformance "$backend"
-step "held streams" 20 ./fencepool-gpu holds "$backend"
-step "replay on one stream" 35 "${replay[@]}" "$traces/gpt2-train.csv"
-step "replay on several streams" 35 "${replay[@]}" "$traces/relay-resnet50-train.csv"
+step "conformance" 180 ./fencepool-gpu conformance "$backend"
+step "held streams" 90 ./fencepool-gpu holds "$backend"
+step "replay on one stream" 180 "${replay[@]}" "$traces/gpt2-train.csv"
+step "replay on several streams" 180 "${replay[@]}" "$traces/relay-resnet50-train.csv"
+# Its live peak, 1% and 16 MiB.
+[ $# -eq 2 ] || step "replay in a tight budget" 180 "${replay[@]}" --budget 1252MiB "$traces/relay-resnet50-train.csv"
 if [ "$backend" = cuda ]; then
-    step "race" 20 ./fencepool-gpu race
-    step "benchmark" 70 ./fencepool-gpu bench "$churn" "$traces/gpt2-train.csv"
+    step "contracts" 60 ./fencepool-gpu contracts
+    step "calls that wait" 120 ./fencepool-gpu waits "${quick[@]}"
+    step "race" 120 ./fencepool-gpu race
+    step "graphs" 120 ./fencepool-gpu graphs
+    step "growth" 120 ./fencepool-gpu growth "$growth"
+    step "moving pages" 60 ./fencepool-gpu moves
+    [ $# -eq 2 ] || step "out of memory" 120 ./fencepool-gpu full
+    step "benchmark of a churn" 180 ./fencepool-gpu churn "$churn"
+    for trace in "$traces"/*.csv; do
+        step "benchmark of $trace" 180 ./fencepool-gpu trace "$trace"
+    done
     if [ $# -eq 1 ] && python3 -c 'import importlib.util as u; exit(not u.find_spec("torch"))'; then
-        step "PyTorch" 65 python3 train.py
+        step "PyTorch" 300 python3 train.py
     else
         echo "== skipped: the training loop, which needs PyTorch, a C++ compiler and a real driver"
     fi
 else
-    echo "== skipped: the race, the benchmark and PyTorch, which are written for CUDA"
+    echo "== skipped: the other steps, which are written for CUDA"
 fi
 
 if [ ${#failed[@]} -gt 0 ]; then

@@ -4,14 +4,14 @@
 
 use std::collections::VecDeque;
 
-use cudarc::driver::{CudaFunction, DevicePtr, LaunchConfig, PushKernelArg};
-use cudarc::nvrtc::Ptx;
+use cudarc::driver::DevicePtr;
 use fencepool::backend::cuda::Cuda;
 use fencepool::gpu::CudaQueue;
 use fencepool::{Buffer, Deadline, Device, Member, Pool, Queue};
 use fencepool_cli::replay::{Allocator, Pooled};
 
 use crate::Result;
+use crate::kernels::{Kernels, Pattern};
 
 const STREAMS: usize = 4;
 const ROUNDS: u32 = 400;
@@ -20,9 +20,6 @@ const LIVE: usize = 3;
 const LARGEST: u64 = 1 << 20;
 const BUDGET: u64 = 8 << 20;
 const LONGEST_DELAY_NS: u32 = 1_000_000;
-/// Small, so that the kernels of different streams run side by side.
-const SHAPE: LaunchConfig =
-    LaunchConfig { grid_dim: (4, 1, 1), block_dim: (256, 1, 1), shared_mem_bytes: 0 };
 
 /// Hands the block that was freed last to whoever asks next, whatever is still to run.
 #[derive(Default)]
@@ -45,32 +42,7 @@ unsafe impl Allocator for Careless {
     }
 }
 
-struct Kernels {
-    stamp: CudaFunction,
-    check: CudaFunction,
-}
-
-#[derive(Clone, Copy)]
-struct Pattern {
-    address: u64,
-    words: u32,
-    value: u32,
-}
-
 impl Kernels {
-    /// Writes the pattern, or with `errors` adds the words that differ from it to that counter.
-    fn launch(&self, on: &CudaQueue, pattern: Pattern, delay: u32, errors: Option<u64>) -> Result {
-        let kernel = if errors.is_some() { &self.check } else { &self.stamp };
-        let mut launch = on.stream().launch_builder(kernel);
-        launch.arg(&pattern.address).arg(&pattern.words).arg(&pattern.value).arg(&delay);
-        if let Some(errors) = &errors {
-            launch.arg(errors);
-        }
-        // SAFETY: these are the kernel's parameters, and the allocator keeps the words committed.
-        unsafe { launch.launch(SHAPE)? };
-        Ok(())
-    }
-
     /// How many words a stream found overwritten.
     fn race(&self, pool: &Pool, allocator: &mut impl Allocator) -> Result<u32> {
         let queues =
@@ -87,7 +59,7 @@ impl Kernels {
             if value <= ROUNDS {
                 let (buffer, address) = allocator.alloc(writer.queue(), size)?;
                 let pattern = Pattern { address, words: size as u32 / 4, value };
-                self.launch(writer, pattern, delay() / 8, None)?;
+                self.launch(writer.stream(), pattern, delay() / 8, None)?;
                 reader.queue().wait(&writer.queue().record()?)?;
                 allocator.record_use(reader.queue(), &buffer);
                 live.push_back((buffer, pattern, [writer, reader]));
@@ -95,7 +67,9 @@ impl Kernels {
             if value > LIVE as u32
                 && let Some((buffer, pattern, users)) = live.pop_front()
             {
-                users.iter().try_for_each(|user| self.launch(user, pattern, delay(), errors))?;
+                users
+                    .iter()
+                    .try_for_each(|user| self.launch(user.stream(), pattern, delay(), errors))?;
                 allocator.free(users[0].queue(), buffer);
             }
         }
@@ -108,9 +82,7 @@ impl Kernels {
 
 pub fn run() -> Result {
     let cuda = Cuda::new(0)?;
-    let module = cuda.context().load_module(Ptx::from_src(include_str!("race.ptx")))?;
-    let kernels =
-        Kernels { stamp: module.load_function("stamp")?, check: module.load_function("check")? };
+    let kernels = Kernels::load(&cuda)?;
     let (pages, slabs) = (Device::new(cuda.clone()), Device::new(cuda.with_slabs()));
     let blocks = Member::fixed(LARGEST, 256, BUDGET / LARGEST);
     for (name, pool) in [
