@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 
 from setuptools import Distribution, setup
+from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_py import build_py
 
 
@@ -23,4 +24,11 @@ class Binary(Distribution):
         return True
 
 
-setup(cmdclass={"build_py": Build}, distclass=Binary)
+class Wheel(bdist_wheel):
+    """The library is loaded with ctypes, so one wheel serves every Python 3."""
+
+    def get_tag(self) -> tuple[str, str, str]:
+        return "py3", "none", super().get_tag()[2]
+
+
+setup(cmdclass={"build_py": Build, "bdist_wheel": Wheel}, distclass=Binary)

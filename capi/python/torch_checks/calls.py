@@ -13,7 +13,7 @@ from fencepool_torch import _native
 from support import CHECKS, ON_GPU
 
 # Seconds for one check. Some start PyTorch three times, on a machine that may be busy.
-TIMEOUT = 300
+TIMEOUT = 60 if ON_GPU else 300
 
 
 def run(name: str) -> None:

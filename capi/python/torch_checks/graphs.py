@@ -55,6 +55,8 @@ def graph() -> None:
 
 @check(install={"budget": 3 * SIZE})
 def the_budget_covers_graphs() -> None:
+    # Many jobs have this in their environment.
+    torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
     empty(2 * SIZE)
     with cuda.graph(captured := cuda.CUDAGraph()):
         empty(2 * SIZE).zero_()
@@ -168,3 +170,11 @@ def compiled_with_cuda_graphs() -> None:
         assert torch.allclose(result, model(inputs), atol=1e-4)
         model.zero_grad()
     assert any(segment["segment_pool_id"] != (0, 0) for segment in cuda.memory_snapshot())
+
+
+@check(only="gpu")
+def compiled_to_reduce_overhead() -> None:
+    compiled = torch.compile(lambda x: (x * 2).sin() + 1, mode="reduce-overhead")
+    for size in (1024, 1024, 1024, 4096, 4096, 4096, 1024):
+        inputs = torch.randn(size, device="cuda")
+        assert torch.allclose(compiled(inputs), (inputs * 2).sin() + 1, atol=1e-4)

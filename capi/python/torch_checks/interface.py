@@ -171,6 +171,11 @@ def fraction_below_what_is_live() -> None:
     with raises(torch.OutOfMemoryError):
         empty()
     assert held() == kept.nbytes
+    del kept
+    cuda.set_per_process_memory_fraction(0.0)
+    cuda.empty_cache()
+    with raises(torch.OutOfMemoryError):
+        empty(1)
 
 
 @check(install={"budget": 2 * SIZE})
@@ -241,3 +246,31 @@ def several_devices_get_pages_and_reach_each_other() -> None:
     there = before.to("cuda:1")
     empty(device="cuda:0").copy_(there)
     assert (cuda.memory_allocated(0), cuda.memory_allocated(1)) == (SIZE, SIZE)
+
+
+@check(only="gpu")
+def nccl_on_one_rank() -> None:
+    torch.distributed.init_process_group(
+        "nccl", store=torch.distributed.HashStore(), rank=0, world_size=1
+    )
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(512, 512).cuda())
+    model(torch.ones(4, 512, device="cuda")).sum().backward()
+    assert bool((model.module.weight.grad == 4).all())
+    gathered = empty()
+    torch.distributed.all_gather_into_tensor(gathered, empty().fill_(5), async_op=True).wait()
+    assert holds(gathered, 5)
+    torch.distributed.destroy_process_group()
+
+
+@check(only="gpu", install=None)
+def a_tensor_from_another_process_can_be_received() -> None:
+    def receive() -> None:
+        fencepool_torch.install()
+        assert holds(queue.get() + 1, 8)
+
+    processes = torch.multiprocessing.get_context("fork")
+    queue, child = processes.SimpleQueue(), processes.Process(target=receive)
+    child.start()
+    queue.put(sent := empty().fill_(7))
+    child.join()
+    assert child.exitcode == 0 and holds(sent, 7)

@@ -1,11 +1,12 @@
 //! The streams and tensors of the process, behind one lock that no driver call is made under.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{c_int, c_void};
 use std::ptr;
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard};
 
 use fencepool::{Buffer, Event, Queue, Reservation, Result};
+use rustc_hash::FxHashMap;
 
 use super::card::Card;
 use super::held::Fence;
@@ -76,16 +77,16 @@ pub struct Books {
     pub lasting: BTreeSet<usize>,
     pub has_seen_external: bool,
     /// By address.
-    pub tensors: HashMap<u64, Tensor>,
+    pub tensors: FxHashMap<u64, Tensor>,
     /// What each of PyTorch's events stands for, by its handle.
-    pub events: HashMap<usize, Event>,
+    pub events: FxHashMap<usize, Event>,
     /// The graph captures under way.
     pub captures: usize,
     /// What was freed during them.
     pub deferred: Vec<Tensor>,
     pub fence: Option<Fence>,
     /// What PyTorch's private pools have, by address.
-    pub segments: HashMap<u64, Reservation<'static>>,
+    pub segments: FxHashMap<u64, Reservation<'static>>,
     /// What they gave back, with the device and the time. Any stream may still be using it.
     pub returned: Vec<(c_int, u64, Reservation<'static>)>,
 }

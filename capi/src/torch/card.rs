@@ -29,6 +29,24 @@ pub fn settings() -> Result<&'static Settings> {
     SETTINGS.get().ok_or_else(|| invalid("`fencepool_torch_configure` has not been called"))
 }
 
+/// Bytes that change only under the lock of the books, and that are read without it.
+#[derive(Default)]
+pub struct Count(AtomicU64);
+
+impl Count {
+    pub fn get(&self) -> u64 {
+        self.0.load(Relaxed)
+    }
+
+    pub fn add(&self, bytes: u64) {
+        self.0.store(self.get() + bytes, Relaxed);
+    }
+
+    pub fn subtract(&self, bytes: u64) {
+        self.0.store(self.get() - bytes, Relaxed);
+    }
+}
+
 /// It stays until the process ends, as PyTorch's own allocator does.
 pub struct Card {
     pub device: c_int,
@@ -40,9 +58,9 @@ pub struct Card {
     /// What the pool's budget should be. The budget is higher while live memory passes this.
     limit: AtomicU64,
     /// Bytes in tensors and in segments.
-    pub live: AtomicU64,
+    pub live: Count,
     /// Bytes that were freed and that the pool has not been given yet.
-    pub held: AtomicU64,
+    pub held: Count,
     /// The pool's committed bytes when they were last read.
     pub committed: AtomicU64,
 }
@@ -98,12 +116,11 @@ impl Card {
     /// Gives back idle memory, and brings the budget as near the limit as it can be.
     pub fn trim(&self, bytes: u64) -> Result<()> {
         self.pool.trim(bytes)?;
-        loop {
-            match self.pool.set_budget(self.limit().max(self.read_committed())) {
-                // Another thread has grown the pool.
-                Err(error) if error.kind() == ErrorKind::TooLarge => {}
-                result => return result,
-            }
+        let lower = || self.pool.set_budget(self.limit().max(self.read_committed()));
+        match lower().or_else(|_| lower()) {
+            // Another thread keeps growing the pool. Requests are checked against the limit too.
+            Err(error) if error.kind() == ErrorKind::TooLarge => Ok(()),
+            result => result,
         }
     }
 

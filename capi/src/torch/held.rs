@@ -13,8 +13,6 @@
 //!    stream had at some time after the free.
 //! 3. The host has waited for the whole device.
 
-use std::sync::atomic::Ordering::Relaxed;
-
 use fencepool::{Event, Result};
 
 use super::books::{Books, Key, Link, Tensor, books, link};
@@ -36,7 +34,7 @@ pub enum Urgency {
 impl Tensor {
     /// Its buffer, for the pool.
     fn let_go(self) -> fencepool::Buffer {
-        self.card.held.fetch_sub(self.buffer.len(), Relaxed);
+        self.card.held.subtract(self.buffer.len());
         self.buffer
     }
 }
@@ -106,7 +104,7 @@ impl Fence {
 /// Rule 2. A fence that the requester has yet to pass is kept for the next time.
 pub fn review(card: &'static Card, requester: &Link, urgency: Urgency) -> Result<()> {
     let (earlier, has_seen_external) = match books() {
-        books if books.captures > 0 || card.held.load(Relaxed) == 0 => return Ok(()),
+        books if books.captures > 0 || card.held.get() == 0 => return Ok(()),
         mut books => (books.fence.take(), books.has_seen_external),
     };
     let pass = |fence: Fence| {
@@ -127,7 +125,7 @@ pub fn review(card: &'static Card, requester: &Link, urgency: Urgency) -> Result
     if has_seen_external {
         return if urgency == Urgency::Now { settle(card) } else { Ok(()) };
     }
-    if earlier.is_none_or(pass) && card.held.load(Relaxed) != 0 {
+    if earlier.is_none_or(pass) && card.held.get() != 0 {
         // It fails while another library captures one of the streams, and the memory stays held.
         _ = Fence::raise(card).map(pass);
     }
@@ -137,7 +135,7 @@ pub fn review(card: &'static Card, requester: &Link, urgency: Urgency) -> Result
 /// Rule 3. It waits only if something is held, and not during a capture.
 pub fn settle(card: &'static Card) -> Result<()> {
     let at = match books() {
-        books if books.captures > 0 || card.held.load(Relaxed) == 0 => return Ok(()),
+        books if books.captures > 0 || card.held.get() == 0 => return Ok(()),
         books => books.clock,
     };
     card.context.synchronize()?;
@@ -145,6 +143,6 @@ pub fn settle(card: &'static Card) -> Result<()> {
     books.release(card, at, drop);
     let due =
         books.returned.extract_if(.., |(device, freed, _)| *device == card.device && *freed <= at);
-    due.for_each(|(_, _, segment)| _ = card.held.fetch_sub(segment.size(), Relaxed));
+    due.for_each(|(_, _, segment)| card.held.subtract(segment.size()));
     Ok(())
 }

@@ -5,7 +5,6 @@
 
 use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
-use std::sync::atomic::Ordering::Relaxed;
 
 use super::books::{Key, books};
 use super::card::Card;
@@ -100,7 +99,7 @@ extern "C" fn fencepool_plugin_spare(
 ) -> fencepool_status {
     answer(result, 0, || {
         let card = Card::open(device)?;
-        Ok(card.room()?.saturating_sub(card.live.load(Relaxed)))
+        Ok(card.room()?.saturating_sub(card.live.get()))
     })
 }
 

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use fencepool::{DeviceWait, Error, ErrorKind, Frontier, Request, Result};
 
-use super::books::{Books, Key, Link, Tensor, books, link};
+use super::books::{Key, Link, Tensor, books, link};
 use super::card::Card;
 use super::held::{self, Urgency};
 use crate::status::invalid;
@@ -63,7 +63,7 @@ pub unsafe fn alloc(
         Care::MakeRoom => with_room(card, &link, size, attempt)?,
     };
     let (address, mut books) = (buffer.address(), books());
-    card.live.fetch_add(buffer.len(), Relaxed);
+    card.live.add(buffer.len());
     let at = books.tick();
     books.tensors.insert(address, Tensor { buffer, card, home, at, visitors: Vec::new() });
     Ok((address, card.committed.load(Relaxed)))
@@ -114,7 +114,7 @@ fn with_room<T>(
     size: u64,
     attempt: impl Fn() -> Result<T>,
 ) -> Result<T> {
-    let (live, held) = (card.live.load(Relaxed), card.held.load(Relaxed));
+    let (live, held) = (card.live.get(), card.held.get());
     let (needed, committed) = (live.saturating_add(size), card.committed.load(Relaxed));
     if needed.saturating_add(held) > committed {
         let room = card.room()?.max(card.committed.load(Relaxed));
@@ -127,7 +127,7 @@ fn with_room<T>(
         held::review(card, link, urgency)?;
     }
     let granted = attempt().or_else(|error| {
-        if error.kind() != ErrorKind::OutOfMemory || card.held.load(Relaxed) == 0 {
+        if error.kind() != ErrorKind::OutOfMemory || card.held.get() == 0 {
             return Err(error);
         }
         held::review(card, link, Urgency::Now).and_then(|()| attempt())
@@ -142,8 +142,8 @@ fn with_room<T>(
 pub fn free(address: u64) -> Result<()> {
     let mut books = books();
     let tensor = books.tensors.remove(&address).ok_or_else(|| not_live(address))?;
-    tensor.card.live.fetch_sub(tensor.buffer.len(), Relaxed);
-    tensor.card.held.fetch_add(tensor.buffer.len(), Relaxed);
+    tensor.card.live.subtract(tensor.buffer.len());
+    tensor.card.held.add(tensor.buffer.len());
     if books.captures > 0 {
         books.deferred.push(tensor);
     } else if tensor.visitors.is_empty() {
@@ -216,8 +216,9 @@ pub fn alloc_segment(device: c_int, size: u64) -> Result<(u64, u64)> {
     let card = link.card;
     let segment = with_room(card, &link, size, || card.pool.allocate(request, &Frontier::new()))?;
     let address = segment.address();
-    card.live.fetch_add(segment.size(), Relaxed);
-    books().segments.insert(address, segment);
+    let mut books = books();
+    card.live.add(segment.size());
+    books.segments.insert(address, segment);
     Ok((address, card.committed.load(Relaxed)))
 }
 
@@ -225,9 +226,9 @@ pub fn alloc_segment(device: c_int, size: u64) -> Result<(u64, u64)> {
 pub fn free_segment(device: c_int, address: u64) -> Result<()> {
     let (card, mut books) = (Card::open(device)?, books());
     let segment = books.segments.remove(&address).ok_or_else(|| not_live(address))?;
-    card.live.fetch_sub(segment.size(), Relaxed);
-    card.held.fetch_add(segment.size(), Relaxed);
-    let at = Books::tick(&mut books);
+    card.live.subtract(segment.size());
+    card.held.add(segment.size());
+    let at = books.tick();
     books.returned.push((device, at, segment));
     drop(books);
     held::settle(card)

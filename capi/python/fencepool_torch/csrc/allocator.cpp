@@ -52,7 +52,8 @@ class Allocator final : public Forwarding<Interface> {
 
   const std::shared_ptr<CUDAAllocator> segments =
       torch::cuda::CUDAPluggableAllocator::createCustomAllocator(lend_segment, take_segment_back);
-  std::once_flag opened, limited[C10_COMPILE_TIME_MAX_GPUS];
+  std::once_flag opened;
+  std::atomic<bool> is_limited[C10_COMPILE_TIME_MAX_GPUS] = {};
   std::atomic<bool> has_recorded_private_block{false};
   std::mutex mutex;
   std::vector<caching::OutOfMemoryObserver> observers;
@@ -71,13 +72,14 @@ class Allocator final : public Forwarding<Interface> {
 
   bool goes_native(DeviceIndex device, cudaStream_t stream) {
     // `per_process_memory_fraction` may also be set in the environment.
-    std::call_once(limited[device], [&] { limit(native->getMemoryFraction(device), device); });
+    if (!is_limited[device]) limit(native->getMemoryFraction(device), device);
     return routes.takes(device, stream) || !native->isEnabled();
   }
 
   void limit(double fraction, DeviceIndex device) {
     size_t bytes = fraction < 1 ? size_t(fraction * this->getMemoryInfo(device).second) : SIZE_MAX;
     check(fencepool_plugin_set_limit(device, bytes));
+    is_limited[device] = true;
   }
 
   void* from_pool(size_t size, DeviceIndex device, cudaStream_t stream) {

@@ -163,16 +163,19 @@ class Ledger {
   }
 
   // False if the block is not the pool's.
-  bool freed(size_t address, Origin origin) {
+  bool freed(size_t address, const Origin& origin) {
     std::lock_guard guard(mutex);
     auto found = blocks.find(address);
     if (found == blocks.end()) return false;
     Block block = std::move(found->second);
     blocks.erase(found);
     count(accounts[block.device].stats, block.requested, -1);
-    if (!origin.context) origin.context = std::move(block.context);
-    for (auto action : {TraceEntry::FREE_REQUESTED, TraceEntry::FREE_COMPLETED}) {
-      note(action, block.device, address, block.requested, block.stream, origin);
+    if (history.is_wanted()) {
+      Origin known = origin;
+      if (!known.context) known.context = block.context;
+      for (auto action : {TraceEntry::FREE_REQUESTED, TraceEntry::FREE_COMPLETED}) {
+        note(action, block.device, address, block.requested, block.stream, known);
+      }
     }
     tell_profiler(address, -int64_t(block.size()), block.device);
     return true;
