@@ -56,6 +56,10 @@ if [ "$backend" = cuda ]; then
     done
     if [ $# -eq 1 ] && python3 -c 'import importlib.util as u; exit(not u.find_spec("torch"))'; then
         step "PyTorch" 300 python3 train.py
+        # The checks fork, so no import may start the driver.
+        export PYTHONPATH=$PWD PYTORCH_NVML_BASED_CUDA_CHECK=1
+        step "PyTorch's calls" 900 python3 torch_checks/calls.py --jobs 4
+        step "PyTorch's workloads" 900 python3 torch_checks/goals.py
     else
         echo "== skipped: the training loop, which needs PyTorch, a C++ compiler and a real driver"
     fi

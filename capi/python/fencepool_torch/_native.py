@@ -44,8 +44,11 @@ def pluggable_shim() -> Path:
 
 
 def full_shim() -> Path:
+    return compile_with_cuda(_HERE / "csrc" / "allocator.cpp")
+
+
+def compile_with_cuda(source: Path) -> Path:
     headers = [f"-idirafter{folder}" for folder in _cuda_headers()]
-    source = _HERE / "csrc" / "allocator.cpp"
     return _compile(source, ["-fvisibility=hidden", *headers], ["c10", "c10_cuda", "torch_cuda"])
 
 

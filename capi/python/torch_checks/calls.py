@@ -32,7 +32,7 @@ def main() -> int:
     )
     parser.add_argument("--jobs", type=int, default=1)
     options = parser.parse_args()
-    for module in ("starting", "graphs", "order", "interface"):
+    for module in ("starting", "graphs", "order", "shuffled", "interface"):
         import_module(module)
     _native.full_shim()
     waiting = [

@@ -5,7 +5,20 @@ import gc
 import threading
 
 import torch
-from support import MIB, SIZE, busy, check, empty, held, holds, load_kernels, overlap, raises, span
+from support import (
+    MIB,
+    SIZE,
+    busy,
+    check,
+    empty,
+    held,
+    holds,
+    is_close,
+    load_kernels,
+    overlap,
+    raises,
+    span,
+)
 from torch import cuda
 
 
@@ -159,7 +172,7 @@ def checkpoints_of_a_private_pool() -> None:
     assert cuda.memory_allocated() == before - SIZE
 
 
-@check(only="gpu")
+@check()
 def compiled_with_cuda_graphs() -> None:
     model = torch.nn.Sequential(torch.nn.Linear(256, 256), torch.nn.GELU()).cuda()
     compiled = torch.compile(model, backend="cudagraphs")
@@ -167,7 +180,7 @@ def compiled_with_cuda_graphs() -> None:
         inputs = torch.randn(32, 256, device="cuda")
         result = compiled(inputs)
         result.sum().backward()
-        assert torch.allclose(result, model(inputs), atol=1e-4)
+        assert is_close(result, model(inputs))
         model.zero_grad()
     assert any(segment["segment_pool_id"] != (0, 0) for segment in cuda.memory_snapshot())
 
@@ -177,4 +190,4 @@ def compiled_to_reduce_overhead() -> None:
     compiled = torch.compile(lambda x: (x * 2).sin() + 1, mode="reduce-overhead")
     for size in (1024, 1024, 1024, 4096, 4096, 4096, 1024):
         inputs = torch.randn(size, device="cuda")
-        assert torch.allclose(compiled(inputs), (inputs * 2).sin() + 1, atol=1e-4)
+        assert is_close(compiled(inputs), (inputs * 2).sin() + 1)

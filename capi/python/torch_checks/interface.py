@@ -1,5 +1,6 @@
 """PyTorch's memory interface: statistics, history, limits and errors."""
 
+import ctypes
 import json
 import os
 import pickle
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import fencepool_torch
 import torch
+from fencepool_torch import _native
 from support import MIB, SIZE, check, count, empty, held, holds, overlap, raises, span
 from torch import cuda
 from torch.cuda import _memory_viz
@@ -118,9 +120,10 @@ def snapshot_opens_in_replay() -> None:
     assert figures["peak_live_bytes"] == peak
 
 
-@check(only="gpu")
+@check()
 def profiler_sees_allocations() -> None:
-    with torch.profiler.profile(profile_memory=True) as profile:
+    activities = [torch.profiler.ProfilerActivity.CPU]
+    with torch.profiler.profile(activities=activities, profile_memory=True) as profile:
         empty()
     assert max(event.device_memory_usage for event in profile.events()) == SIZE
 
@@ -197,6 +200,15 @@ def empty_cache() -> None:
 def sharing_names_the_way_out() -> None:
     with raises(RuntimeError, "cannot be sent to another process", "tensor.cpu()"):
         empty().untyped_storage()._share_cuda_()
+
+
+@check(install={"budget": 4 * SIZE})
+def cache_info_offers_what_can_be_had() -> None:
+    probe = ctypes.CDLL(str(_native.compile_with_cuda(Path(__file__).with_name("cache_info.cpp"))))
+    probe.largest_block.restype = ctypes.c_size_t
+    kept = empty()
+    assert probe.largest_block() == 3 * kept.nbytes
+    empty(probe.largest_block())
 
 
 @check(only="gpu", install={"budget": 512 * MIB})

@@ -2,7 +2,6 @@
 
 import ctypes
 import io
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr
 
@@ -189,13 +188,18 @@ def a_tensor_outlives_its_external_stream() -> None:
     assert done.query() and holds(heir, 2)
 
 
-@check(only="gpu")
+@check()
 def a_new_stream_with_an_old_handle_inherits_nothing() -> None:
     load_kernels()
     with external_stream() as old:
         write_slowly(old, on(old, 0))
+        done = old.record_event()
     with external_stream() as new:
-        assert holds(on(new, 2), 2)
+        assert ON_GPU or new.cuda_stream == old.cuda_stream
+        heir = on(new, 2)
+        new.synchronize()
+        assert held() > SIZE or done.query()
+        assert holds(heir, 2)
 
 
 @check(install={"budget": SIZE})
@@ -248,28 +252,3 @@ def the_sanitizer_works_if_it_comes_first() -> None:
     enable_cuda_sanitizer()
     fencepool_torch.install()
     sanitizer_finds_a_race()
-
-
-@check(only="gpu", install={"budget": 6 * SIZE})
-def streams_at_uneven_speeds_keep_their_bytes() -> None:
-    """Each tensor is filled on one stream and read on another, ordered in one of three ways."""
-    dice, everyone = torch.Generator().manual_seed(0), streams(4)
-    wrong, end = [torch.zeros((), device="cuda") for _ in everyone], time.monotonic() + 3
-    cuda.synchronize()
-    while time.monotonic() < end:
-        one, other, way, value, size, nap = torch.randint(120, (6,), generator=dice).tolist()
-        home, user = everyone[one % 4], everyone[other % 4]
-        tensor = on(home, value, (1 + size) * SIZE // 128 + 512 * nap)
-        user.wait_stream(home)
-        with cuda.stream(user):
-            cuda._sleep(nap * 10**4)
-            least, most = torch.aminmax(tensor)
-            wrong[other % 4] += (least != value) | (most != value)
-        tensor.record_stream(user) if way % 3 == 0 else None
-        home.wait_stream(user) if way % 3 == 1 else None
-        del tensor
-        if way % 3 == 2:
-            on(everyone[(one + 1) % 4], 255)
-            home.wait_stream(user)
-    cuda.synchronize()
-    assert sum(wrong).item() == 0

@@ -84,6 +84,10 @@ def holds(tensor: Tensor, value: int) -> bool:
     return not ON_GPU or bool((tensor.cpu() == value).all())
 
 
+def is_close(one: Tensor, other: Tensor) -> bool:
+    return not ON_GPU or torch.allclose(one, other, atol=1e-4)
+
+
 @contextmanager
 def raises(kind: type[BaseException], *words: str) -> Iterator[None]:
     try:

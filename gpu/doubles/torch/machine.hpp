@@ -43,7 +43,7 @@ struct Stream {
   int device, priority = 0;
   Clock clock = {};
   uint64_t capture = 0;
-  bool destroyed = false;
+  bool handle_is_free = false;
 };
 
 struct Physical {

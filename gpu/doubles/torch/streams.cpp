@@ -44,10 +44,16 @@ bool insists(Locked& machine, Event& event) {
   return event.naps > 32 || event.polls > 100000;
 }
 
+// As on a GPU, it gets the handle of a destroyed stream if there is one.
 CUresult create_stream(CUstream* stream, int priority) {
   Locked machine;
-  machine->streams.push_back(new Stream{machine->streams.size(), current_device(), priority});
-  return give(stream, machine->streams.back());
+  auto& streams = machine->streams;
+  auto old = std::ranges::find_if(streams, [](Stream* it) { return it->handle_is_free; });
+  Stream* made = old == streams.end() ? new Stream : std::exchange(*old, new Stream(**old));
+  if (old != streams.end()) (*old)->handle_is_free = false;
+  *made = {streams.size(), current_device(), priority};
+  streams.push_back(made);
+  return give(stream, made);
 }
 
 CUresult query_stream(Locked& machine, CUstream stream) {
@@ -84,7 +90,7 @@ int capture_status(Locked& machine, CUstream stream) {
 Stream& Machine::stream(CUstream handle) {
   if (uintptr_t(handle) <= 2) return *streams[current_device()];
   Stream& stream = *reinterpret_cast<Stream*>(handle);
-  require(!stream.destroyed, "the stream has been destroyed");
+  require(!stream.handle_is_free, "the stream has been destroyed");
   return stream;
 }
 
@@ -142,7 +148,7 @@ CUresult synchronize_device() {
 
 DRIVER cuStreamCreate(CUstream* stream, unsigned) { return create_stream(stream, 0); }
 // Its work may still be pending, so it stays.
-DRIVER cuStreamDestroy(CUstream stream) { return give(&Driver()->stream(stream).destroyed, true); }
+DRIVER cuStreamDestroy(CUstream stream) { return give(&Driver()->stream(stream).handle_is_free, true); }
 DRIVER cuStreamGetId(CUstream stream, unsigned long long* id) {
   return give(id, Driver()->stream(stream).index + 1);
 }
@@ -207,7 +213,7 @@ RUNTIME cudaStreamCreateWithPriority(CUstream* stream, unsigned, int priority) {
   return create_stream(stream, priority);
 }
 RUNTIME cudaStreamDestroy(CUstream stream) {
-  return give(&Locked()->stream(stream).destroyed, true);
+  return give(&Locked()->stream(stream).handle_is_free, true);
 }
 RUNTIME cudaStreamGetPriority(CUstream stream, int* priority) {
   return give(priority, Locked()->stream(stream).priority);
@@ -314,3 +320,12 @@ RUNTIME cudaGraphGetNodes(CUgraph, void** nodes, size_t* count) { return give(co
 RUNTIME cudaGraphInstantiate(CUgraphExec* made) { return give_handle(made); }
 RUNTIME cudaGraphInstantiateWithFlags(CUgraphExec* made) { return give_handle(made); }
 RUNTIME cudaGraphLaunch(CUgraphExec, CUstream stream) { return enqueue(stream); }
+
+// For tests: whether the stream's later work starts after the event's has ended.
+RUNTIME stand_in_follows(CUstream stream, CUevent event) {
+  Locked machine;
+  Clock ahead = machine->stream(stream).clock, wanted = event_of(event).clock;
+  join(ahead, machine->host);
+  join(wanted, ahead);
+  return ahead.resize(wanted.size()), ahead == wanted;
+}
