@@ -22,6 +22,7 @@ mod queue;
 mod range;
 mod sync;
 mod timeline;
+mod tuning;
 
 pub use error::{Error, ErrorKind, Result, Shortage};
 pub use pool::{Capabilities, DeviceWait, Outcome, Request, Reservation, Resume, Stats};

@@ -1,4 +1,4 @@
-/* Fair mode, as in src/pool/backed/blocking.rs: three small requests come back for ever, and a
+/* Fair mode, as in src/pool/backed/line.rs: three small requests come back for ever, and a
    request for both blocks is still served. */
 
 byte idle = 2;

@@ -7,7 +7,7 @@ use super::metadata::{Metadata, room_for};
 use super::{Arena, Common, common_methods};
 use crate::pool::{self, Block, Source, Survey, Taken, check_block, check_count, classify};
 use crate::range::Claim;
-use crate::timeline::Progress;
+use crate::timeline::{Progress, Reach};
 use crate::{Capabilities, Error, Frontier, Notification, Outcome, Platform, Point, Properties};
 use crate::{Request, Reservation, Result, Resume, Stats, Timeline};
 
@@ -62,7 +62,7 @@ impl<'m, P: Platform> Fixed<'m, P> {
         if request.size == 0 {
             return Ok(Outcome::Fresh(Reservation::empty()));
         }
-        match self.blocks.take_known(requester) {
+        match self.blocks.take_known(requester, &self.common.timelines) {
             Some((index, birth)) => {
                 let address = self.address(index.into());
                 // SAFETY: the block has just been handed out.
@@ -146,7 +146,7 @@ impl<'m, P: Platform> Fixed<'m, P> {
 
     fn next(&self, taken: &mut Taken, requester: &Frontier) -> Option<Outcome<Reservation<'_>>> {
         let progress = &self.common.timelines;
-        let safe = |timeline| progress.reach(timeline, requester.epoch(timeline));
+        let safe = Reach::new(requester, progress);
         let claim = self.blocks.hand_out(taken, progress)?;
         let claim = Claim { address: self.address(claim.address), ..claim };
         // SAFETY: the block has just been handed out.
@@ -183,14 +183,14 @@ impl<'m, P: Platform> Fixed<'m, P> {
 impl<P: Platform> Source for Fixed<'_, P> {
     #[inline]
     unsafe fn release(&self, index: u32, death: Frontier) {
-        // SAFETY: the caller's.
+        // SAFETY: the caller holds this block's reservation, and gives it up.
         unsafe { self.blocks.release(index, death) };
         self.common.notification.signal();
     }
 
     #[inline]
     unsafe fn release_at(&self, index: u32, timeline: Timeline, epoch: u64) {
-        // SAFETY: the caller's.
+        // SAFETY: the caller holds this block's reservation, and gives it up.
         unsafe { self.blocks.release_at(index, timeline.at(epoch)) };
         self.common.notification.signal();
     }

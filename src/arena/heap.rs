@@ -6,30 +6,31 @@ use core::mem::MaybeUninit;
 use super::metadata::{Metadata, room_for};
 use super::{Arena, Common, TIMELINES, common_methods};
 use crate::pool::{self, Cells, Death, LARGEST_ALIGNMENT, Lookup, Source, Survey, classify};
-use crate::range::{BUILT_IN_LISTS, Cursor, List, Node, Ranges, SENTINELS, Search, Store, Want};
+use crate::range::{Bins, Cursor, Node, Ranges, SENTINELS, Search, Store, Want, Watch};
 use crate::sync::shim::AtomicU32;
-use crate::timeline::Progress;
+use crate::timeline::Reach;
 use crate::{Capabilities, Error, Frontier, Notification, Outcome, Platform, Point, Properties};
 use crate::{Request, Reservation, Result, Resume, Stats, Timeline};
 
-/// One for each timeline and each pair.
-const LISTS: usize = BUILT_IN_LISTS + TIMELINES * (TIMELINES + 1) / 2;
+/// Four bins for each doubling of size, which small targets have room for.
+type Row = [u32; 4];
+/// With no holes and no queues, the holders are the idle one and limbo.
+const HOLDERS: usize = 2;
 
-/// Each reservation, a free range on either side of each, and the edge. Four more make sure that
-/// when these run out, there are free neighbours to merge away from the range being reserved and
-/// from the largest idle one.
+/// Each reservation, a free range on either side of each, the edge, and the head of each timeline's
+/// watch list. Four more make sure that when these run out, there are free neighbours to merge away
+/// from the range being reserved and from the largest idle one.
 const fn nodes_for(reservations: usize) -> usize {
-    reservations.saturating_mul(2).saturating_add(SENTINELS + 6)
+    reservations.saturating_mul(2).saturating_add(SENTINELS + TIMELINES + 6)
 }
 
 /// The bytes of metadata that a [`Heap`] of this many reservations needs, at any address.
 pub const fn heap_metadata_size(reservations: usize) -> usize {
     let nodes = nodes_for(reservations);
     room_for::<Node>(nodes)
-        .saturating_add(room_for::<[u64; 2]>(nodes))
         .saturating_add(room_for::<Death>(nodes))
         .saturating_add(room_for::<AtomicU32>(nodes))
-        .saturating_add(room_for::<List>(LISTS))
+        .saturating_add(room_for::<Bins<Row>>(HOLDERS))
 }
 
 #[derive(Clone, Copy)]
@@ -51,32 +52,33 @@ impl Cells for Slices<'_> {
 struct Supplied<'m> {
     nodes: &'m mut [Node],
     used: u32,
-    floors: &'m mut [[u64; 2]],
-    lists: &'m mut [List],
+    /// Takes the writes to an index that is out of range, so that no access can panic.
+    scratch: Node,
+    bins: &'m mut [Bins<Row>],
+    /// By timeline.
+    watches: [Watch; TIMELINES],
     cells: Slices<'m>,
 }
 
 impl Store for Supplied<'_> {
-    fn nodes(&self) -> &[Node] {
-        self.nodes
+    type Row = Row;
+
+    fn node(&self, index: u32) -> &Node {
+        self.nodes.get(index as usize).unwrap_or(&Node::BLANK)
     }
 
-    fn nodes_mut(&mut self) -> &mut [Node] {
-        self.nodes
+    fn node_mut(&mut self, index: u32) -> &mut Node {
+        self.nodes.get_mut(index as usize).unwrap_or(&mut self.scratch)
+    }
+
+    fn node_count(&self) -> u32 {
+        self.used
     }
 
     fn add_node(&mut self) -> Option<u32> {
         let index = Some(self.used).filter(|&used| (used as usize) < self.nodes.len())?;
         self.used += 1;
         Some(index)
-    }
-
-    fn floors(&self) -> &[[u64; 2]] {
-        self.floors
-    }
-
-    fn floors_mut(&mut self) -> &mut [[u64; 2]] {
-        self.floors
     }
 
     fn death<R>(&self, index: u32, read: impl FnOnce(&Frontier) -> R) -> R {
@@ -89,12 +91,29 @@ impl Store for Supplied<'_> {
         unsafe { self.cells.replace(index, death) }
     }
 
-    fn lists(&self) -> &[List] {
-        self.lists
+    fn bins(&self) -> &[Bins<Row>] {
+        self.bins
     }
 
-    fn lists_mut(&mut self) -> &mut [List] {
-        self.lists
+    fn bins_mut(&mut self) -> &mut [Bins<Row>] {
+        self.bins
+    }
+
+    fn watches(&self) -> &[Watch] {
+        &self.watches
+    }
+
+    fn watches_mut(&mut self) -> &mut [Watch] {
+        &mut self.watches
+    }
+
+    fn watch_of(&self, timeline: Timeline) -> Option<usize> {
+        let at = timeline.0 as usize;
+        (self.watches.get(at)?.timeline == timeline).then_some(at)
+    }
+
+    fn add_watch(&mut self, watch: Watch) {
+        self.watches.get_mut(watch.timeline.0 as usize).into_iter().for_each(|it| *it = watch);
     }
 }
 
@@ -106,7 +125,7 @@ impl Drop for Supplied<'_> {
     }
 }
 
-/// Ranges of any size, by best fit.
+/// Ranges of any size, each in the best of the few places that are nearest to it in size.
 ///
 /// Acquiring takes the platform's lock for a short time. Releasing is lock-free, and leaves the
 /// filing to the next `acquire`.
@@ -137,11 +156,13 @@ impl<'m, P: Platform> Heap<'m, P> {
         let store = Supplied {
             nodes: metadata.array(count, || Node::BLANK)?,
             used: SENTINELS as u32,
-            floors: metadata.array(count, || [0; 2])?,
-            lists: metadata.array(LISTS, || List::EMPTY)?,
+            scratch: Node::BLANK,
+            bins: metadata.array(HOLDERS, Bins::default)?,
+            watches: [Watch::BLANK; TIMELINES],
             cells,
         };
-        let mut ranges = Ranges::new(store, arena.alignment);
+        let mut ranges = Ranges::new(store, arena.alignment, false);
+        (0..).map_while(super::timeline).for_each(|timeline| _ = ranges.watch_for(timeline));
         ranges.add_slab(arena.address, arena.size, true);
         let heap = pool::Heap::new(ranges, cells, reservations as u64);
         Ok(Self { heap, common: Common::new(arena) })
@@ -170,8 +191,8 @@ impl<'m, P: Platform> Heap<'m, P> {
             let room = arena.size.saturating_sub(padding);
             return Err(Error::too_large(want.size, &"the arena, at that alignment,", room));
         }
-        let safe = |timeline| progress.reach(timeline, requester.epoch(timeline));
-        let outcome = match self.search(want, &request, &safe) {
+        let safe = Reach::new(requester, progress);
+        let outcome = match self.search(want, &request, safe) {
             Search::Found(claim) => {
                 // SAFETY: the heap has just handed it out.
                 classify(claim, &safe, |claim| unsafe { Reservation::new(self, claim, want.size) })
@@ -182,7 +203,7 @@ impl<'m, P: Platform> Heap<'m, P> {
             Search::Missed => {
                 let room = self.heap.with(progress, |ranges| {
                     (ranges.quarantined() != 0)
-                        .then(|| ranges.room_beside_quarantine(None, true, |_, _| 0))
+                        .then(|| ranges.room_beside_quarantine(want, None, 0))
                 });
                 match room {
                     Some(room) if room < want.size => {
@@ -195,23 +216,16 @@ impl<'m, P: Platform> Heap<'m, P> {
         Ok(self.common.outcomes.count(outcome))
     }
 
-    fn search(&self, want: Want, request: &Request, safe: &dyn Fn(Timeline) -> u64) -> Search {
-        let progress = &self.common.timelines;
-        let take = |reach: &dyn Fn(Timeline) -> u64, thorough: Option<Cursor>| {
-            self.heap.take(
-                Lookup { want, reach: &reach, thorough, work: request.work },
-                progress,
-                None,
-            )
+    fn search(&self, want: Want, request: &Request, safe: Reach<'_, super::Timelines>) -> Search {
+        let take = |reach, sweep: Option<Cursor>| {
+            self.heap.take(Lookup { want, reach, sweep, work: request.work })
         };
         if !request.allows_wait() {
             return take(safe, Some(request.resume));
         }
-        // There is one cursor, so under a cap only the wider search is thorough.
-        match take(safe, Some(Cursor::START).filter(|_| !request.work.is_capped())) {
-            Search::Missed => {
-                take(&|timeline| progress.reach(timeline, u64::MAX), Some(request.resume))
-            }
+        // There is one cursor, so under a cap only the wider search sweeps.
+        match take(safe, None) {
+            Search::Missed => take(safe.waiting(), Some(request.resume)),
             Search::Paused(_) => Search::Paused(request.resume),
             found => found,
         }
@@ -239,7 +253,7 @@ impl<'m, P: Platform> Heap<'m, P> {
 
 impl<P: Platform> Source for Heap<'_, P> {
     unsafe fn release(&self, index: u32, death: Frontier) {
-        // SAFETY: the caller's.
+        // SAFETY: the caller holds this node's reservation, and gives it up.
         unsafe { self.heap.release(index, death) };
         self.common.notification.signal();
     }

@@ -71,10 +71,12 @@ impl Arena {
     }
 }
 
+type Timelines = [Completed; TIMELINES];
+
 /// What both pools have.
 struct Common<P> {
     arena: Arena,
-    timelines: [Completed; TIMELINES],
+    timelines: Timelines,
     notification: Notification<P>,
     outcomes: Outcomes,
 }

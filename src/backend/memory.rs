@@ -63,13 +63,15 @@ pub struct Unfinished {
     /// 0, unless undoing the run failed too. So many of its first places are then still mapped,
     /// perhaps without access, and the pool quarantines them.
     pub left: u64,
+    /// How many of its pages were mapped before the error, which counts towards the pool's peak.
+    pub done: u64,
 }
 
 impl Unfinished {
     /// Undoes the first `done` pages of a run, from the last, until that fails.
     pub(super) fn after(error: Error, done: u64, mut undo: impl FnMut(u64) -> Result<()>) -> Self {
         let stuck = (0..done).rev().find(|&page| undo(page).is_err());
-        Self { error, left: stuck.map_or(0, |page| page + 1) }
+        Self { error, left: stuck.map_or(0, |page| page + 1), done }
     }
 
     /// Maps `count` pages one by one, or none.
@@ -85,7 +87,7 @@ impl Unfinished {
 
 impl From<Error> for Unfinished {
     fn from(error: Error) -> Self {
-        Self { error, left: 0 }
+        Self { error, left: 0, done: 0 }
     }
 }
 

@@ -42,8 +42,7 @@ impl Buffer {
     pub(super) fn locate(&self) -> Option<(Slab, u64)> {
         match self.shared.get() {
             Some(shared) => shared.locate().map(|(slab, at)| (slab, at + self.offset())),
-            // SAFETY: this handle keeps the lease from being released.
-            None => unsafe { self.lease.part() }?.locate(self.address),
+            None => self.allocation.shard()?.backing.locate(self.address),
         }
     }
 
@@ -58,7 +57,7 @@ impl Buffer {
         match &shared.backing {
             Backing::External(external) => external.slab.size(),
             Backing::Transient(transient) => transient.size,
-            _ => shared.part().map_or(0, |part| part.reserved_for(shared.len)),
+            _ => shared.shard().map_or(0, |shard| shard.reserved_for(shared.len)),
         }
     }
 
@@ -69,7 +68,7 @@ impl Buffer {
         match &shared.backing {
             Backing::External(external) => external.properties,
             Backing::Transient(transient) => transient.properties,
-            _ => shared.part().map_or(Properties::ANY, |part| part.memory.properties()),
+            _ => shared.shard().map_or(Properties::ANY, |shard| shard.backing.memory.properties()),
         }
     }
 

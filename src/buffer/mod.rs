@@ -1,6 +1,6 @@
 //! Buffers: memory with a home queue, which is released when the last reference goes.
 //!
-//! A buffer starts as one plain handle, and dropping that is the steady path. The first call that
+//! A buffer starts as one plain handle, and dropping that is the fast path. The first call that
 //! needs more (a clone, another queue, host access) moves ownership into a [`Shared`].
 
 mod access;
@@ -22,7 +22,7 @@ pub use transient::Handle;
 pub(crate) use transient::{Transient, Unbound};
 
 use crate::Reservation;
-use crate::pool::Lease;
+use crate::pool::Allocation;
 use crate::sync::shim::Counted;
 use crate::timeline::{Frontier, Point, Slot};
 
@@ -33,7 +33,7 @@ use crate::timeline::{Frontier, Point, Slot};
 /// a driver's host callback. A buffer may outlive its queue and its pool.
 pub struct Buffer {
     /// Owned by this handle until `shared` is set, and by that from then on.
-    lease: Lease,
+    allocation: Allocation,
     birth: Point,
     home: &'static Slot,
     address: u64,
@@ -45,26 +45,27 @@ pub struct Buffer {
 impl Buffer {
     /// # Safety
     ///
-    /// Nothing else releases the lease, which was made for `len` bytes at `address`. `birth` is on
-    /// `home`, and is ordered after every earlier use of those bytes.
+    /// The allocation was made for `len` bytes at `address`. `birth` is on `home`, and is ordered after
+    /// every earlier use of those bytes.
     #[inline]
     pub(crate) unsafe fn new(
-        lease: Lease,
+        allocation: Allocation,
         address: u64,
         len: u64,
         birth: Point,
         home: &'static Slot,
     ) -> Self {
-        Self { lease, birth, home, address, len, shared: ManuallyDrop::default() }
+        Self { allocation, birth, home, address, len, shared: ManuallyDrop::default() }
     }
 
     /// The same handle, moved a field at a time. Where a rare call takes or returns a buffer, this
-    /// keeps the steady path's in registers: a copy of fields that have just been stored would stall.
+    /// keeps the fast path's in registers: a copy of fields that have just been stored would stall.
     #[inline(always)]
     pub(crate) fn moved(self) -> Self {
         let mut this = ManuallyDrop::new(self);
         let shared = this.shared.take().map_or_else(OnceLock::new, OnceLock::from);
-        Self { shared: ManuallyDrop::new(shared), ..*this }
+        let allocation = std::mem::take(&mut this.allocation);
+        Self { allocation, shared: ManuallyDrop::new(shared), ..*this }
     }
 
     /// The device address of the first byte; 0 for an empty buffer. It means nothing on a backend
@@ -95,7 +96,7 @@ impl Buffer {
         // SAFETY: only one `Shared` is ever set, and the handle then leaves the release to it.
         self.shared.get_or_init(|| unsafe {
             Shared::new(
-                Backing::Pooled(self.lease),
+                Backing::Pooled(self.allocation.take_over()),
                 (self.address, self.len),
                 self.birth,
                 self.home,
@@ -108,7 +109,7 @@ impl Buffer {
     pub(crate) fn from_shared(shared: Arc<Shared>) -> Self {
         let Shared { address, len, birth, home, .. } = *shared;
         Self {
-            lease: Lease::EMPTY,
+            allocation: Allocation::default(),
             birth,
             home,
             address,
@@ -125,9 +126,9 @@ impl Buffer {
     pub(crate) unsafe fn into_reservation<'a>(self) -> Option<Reservation<'a>> {
         let (shared, address, len) = (self.shared().clone(), self.address, self.len);
         drop(self);
-        let (lease, death) = shared.into_inner()?.dismantle()?;
-        // SAFETY: the caller's, and nothing else has the lease.
-        Some(unsafe { lease.restore(address, len, death) })
+        let (allocation, death) = shared.into_inner()?.dismantle()?;
+        // SAFETY: the caller vouches for the address, the size and the pool's life.
+        Some(unsafe { allocation.restore(address, len, death) })
     }
 
     /// Another handle of the first `len` bytes, if this is the only one that there is, and no other
@@ -151,8 +152,7 @@ impl Buffer {
             None => {
                 let mut death = Frontier::from(now);
                 death.insert(if ordered { now } else { this.birth });
-                // SAFETY: this handle owns the lease, and is not dropped.
-                unsafe { this.lease.release(death) };
+                std::mem::take(&mut this.allocation).release(death);
             }
         }
     }
@@ -160,7 +160,8 @@ impl Buffer {
 
 impl Clone for Buffer {
     fn clone(&self) -> Self {
-        Self { shared: ManuallyDrop::new(self.shared().clone().into()), ..*self }
+        let shared = ManuallyDrop::new(self.shared().clone().into());
+        Self { allocation: Allocation::default(), shared, ..*self }
     }
 }
 
@@ -171,8 +172,7 @@ impl Drop for Buffer {
             Some(shared) => Shared::dropped_at_home(shared),
             None => {
                 let death = self.birth.timeline().at(self.home.until_now(self.birth.epoch()));
-                // SAFETY: this handle owns the lease.
-                unsafe { self.lease.release_at(self.len, death) };
+                std::mem::take(&mut self.allocation).release_at(death);
             }
         }
     }

@@ -5,13 +5,13 @@ use std::sync::Arc;
 use super::{External, Transient};
 use crate::Access;
 use crate::backend::Slab;
-use crate::pool::{Lease, Part, Site};
+use crate::pool::{Allocation, Shard, Site};
 use crate::sync::shim::Ordering::Relaxed;
 use crate::sync::shim::{AtomicBool, Counted, Mutex, MutexGuard};
 use crate::timeline::{Frontier, Point, Slot, Table, Timeline};
 
 pub enum Backing {
-    Pooled(Lease),
+    Pooled(Allocation),
     External(Box<External>),
     Transient(Box<Transient>),
 }
@@ -88,27 +88,26 @@ impl Shared {
         self.uses.lock()
     }
 
-    pub(super) fn part(&self) -> Option<&Part> {
+    pub(super) fn shard(&self) -> Option<&Shard> {
         match &self.backing {
-            // SAFETY: the lease is released only when this is dropped.
-            Backing::Pooled(lease) => unsafe { lease.part() },
+            Backing::Pooled(allocation) => allocation.shard(),
             _ => None,
         }
     }
 
     pub(super) fn site(&self) -> Option<Arc<Site>> {
-        let part = match &self.backing {
+        let shard = match &self.backing {
             Backing::External(external) => return external.site.upgrade(),
-            Backing::Transient(transient) => transient.cell_part(),
-            Backing::Pooled(_) => self.part(),
+            Backing::Transient(transient) => transient.cell_shard(),
+            Backing::Pooled(_) => self.shard(),
         };
-        part.map(|part| part.site.clone())
+        shard.map(|shard| shard.backing.site.clone())
     }
 
     /// The slab that the allocation lies in, and its offset there. A transient one has a handle.
     pub(super) fn locate(&self) -> Option<(Slab, u64)> {
         match &self.backing {
-            Backing::Pooled(_) => self.part()?.locate(self.address),
+            Backing::Pooled(_) => self.shard()?.backing.locate(self.address),
             Backing::External(external) => Some((external.slab, 0)),
             Backing::Transient(_) => None,
         }
@@ -140,11 +139,11 @@ impl Shared {
         death
     }
 
-    /// Gives up a pooled buffer's lease without releasing it, with its death frontier.
-    pub(super) fn dismantle(mut self) -> Option<(Lease, Frontier)> {
+    /// Gives up a pooled buffer's allocation without releasing it, with its death frontier.
+    pub(super) fn dismantle(mut self) -> Option<(Allocation, Frontier)> {
         let death = self.touched(&self.uses());
         match &mut self.backing {
-            Backing::Pooled(lease) => Some((std::mem::replace(lease, Lease::EMPTY), death)),
+            Backing::Pooled(allocation) => Some((std::mem::take(allocation), death)),
             _ => None,
         }
     }
@@ -157,8 +156,7 @@ impl Drop for Shared {
         let mut death = std::mem::take(&mut uses.death);
         self.until_now(&mut death, &uses.users, self.freed_at_home.load(Relaxed));
         match &mut self.backing {
-            // SAFETY: this owns the lease.
-            Backing::Pooled(lease) => unsafe { lease.release_shared(death) },
+            Backing::Pooled(allocation) => std::mem::take(allocation).release(death),
             Backing::External(external) => external.release(death),
             Backing::Transient(transient) => {
                 let mut twin = uses.twin.take().unwrap_or_default();

@@ -9,7 +9,7 @@ use std::sync::{Arc, OnceLock};
 
 use super::{Backing, Buffer};
 use crate::backend::Slab;
-use crate::pool::{Lease, Part};
+use crate::pool::{Allocation, Shard};
 use crate::sync::shim::Ordering::Relaxed;
 use crate::sync::shim::{AtomicBool, Mutex};
 use crate::{Error, ErrorKind, Frontier, Pool, Properties, Request, Result};
@@ -77,15 +77,14 @@ impl Handle {
 
 /// The memory, and when it is freed. Each lock has one user until the drop, so none waits.
 struct Tenancy {
-    lease: Mutex<Lease>,
+    allocation: Mutex<Allocation>,
     death: Mutex<Frontier>,
 }
 
 impl Drop for Tenancy {
     fn drop(&mut self) {
-        let (lease, death) = (*self.lease.lock(), std::mem::take(&mut *self.death.lock()));
-        // SAFETY: this owns the lease.
-        unsafe { lease.release_shared(death) };
+        let death = std::mem::take(&mut *self.death.lock());
+        std::mem::take(&mut *self.allocation.lock()).release(death);
     }
 }
 
@@ -94,7 +93,7 @@ pub struct Transient {
     pub(super) handle: Handle,
     pub(super) size: u64,
     pub(super) properties: Properties,
-    cell: Lease,
+    cell: Allocation,
     tenancy: Arc<Tenancy>,
 }
 
@@ -120,44 +119,40 @@ impl Transient {
         }));
         // SAFETY: with no frontier, the pool gives only what has completed.
         unsafe { handle.write(0) };
-        let tenancy =
-            Arc::new(Tenancy { lease: Mutex::new(Lease::EMPTY), death: Mutex::default() });
+        let tenancy = Arc::new(Tenancy { allocation: Mutex::default(), death: Mutex::default() });
         let unbound = Unbound { handle: handle.clone(), tenancy: tenancy.clone() };
-        let cell = Lease::new(cell).0;
+        let cell = Allocation::of(cell);
         Ok((Box::new(Self { handle, size, properties, cell, tenancy }), unbound))
     }
 
     /// What the handle's cell lies in, which is on the buffer's device.
-    pub(super) fn cell_part(&self) -> Option<&Part> {
-        // SAFETY: only `release` and the drop release the lease, and neither can during this borrow.
-        unsafe { self.cell.part() }
+    pub(super) fn cell_shard(&self) -> Option<&Shard> {
+        self.cell.shard()
     }
 
     /// Takes the death frontier twice, since a copy could allocate (promise 6).
     pub(super) fn release(&mut self, death: Frontier, twin: Frontier) {
         self.handle.0.is_freed.store(true, Relaxed);
         *self.tenancy.death.lock() = death;
-        // SAFETY: this owned the lease.
-        unsafe { std::mem::replace(&mut self.cell, Lease::EMPTY).release(twin) };
+        std::mem::take(&mut self.cell).release(twin);
     }
 }
 
 impl Drop for Transient {
     fn drop(&mut self) {
-        // SAFETY: this owns the lease. It is empty unless no buffer was made, and so no work saw it.
-        unsafe { self.cell.release(Frontier::new()) };
+        // It is empty unless no buffer was made, and so no work saw it.
+        std::mem::take(&mut self.cell).release(Frontier::new());
     }
 }
 
 impl Unbound {
     /// # Safety
     ///
-    /// Nothing else releases the lease, which is at `address`. The buffer's birth is ordered after
+    /// The allocation is at `address`. The buffer's birth is ordered after
     /// the earlier users of that memory and after this call, or never completes.
-    pub unsafe fn bind(self, lease: Lease, address: u64) {
-        // SAFETY: nothing releases the lease while this has the tenancy.
-        let memory = unsafe { lease.part() }.and_then(|part| part.locate(address));
-        *self.tenancy.lease.lock() = lease;
+    pub unsafe fn bind(self, allocation: Allocation, address: u64) {
+        let memory = allocation.shard().and_then(|shard| shard.backing.locate(address));
+        *self.tenancy.allocation.lock() = allocation;
         // SAFETY: the cell is read, and recycled, only after the birth.
         unsafe { self.handle.write(address) };
         _ = self.handle.0.memory.set(Ok(memory));

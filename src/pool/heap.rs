@@ -6,11 +6,11 @@
 //! 2. Otherwise, the holder of the lock. It learns of a push by emptying the inbox.
 
 use super::stats::Survey;
-use crate::range::{Cursor, Pending, Ranges, Search, Store, Want, Work};
+use crate::range::{Cursor, Ranges, Search, Store, Want, Work};
 use crate::sync::shim::Ordering::Relaxed;
 use crate::sync::shim::{AtomicU32, UnsafeCell};
 use crate::sync::{Inbox, Lock, Locked};
-use crate::timeline::{Frontier, Progress, Timeline};
+use crate::timeline::{Frontier, Progress, Reach};
 
 /// A node's death frontier, shared by the rules at the top of this file.
 #[derive(Debug, Default)]
@@ -61,36 +61,46 @@ pub trait Cells {
     /// One of the rules gives the caller access.
     #[inline]
     unsafe fn replace(&self, index: u32, new: Frontier) -> Frontier {
-        // SAFETY: the caller's.
+        // SAFETY: the rule that the caller names makes this the only access.
         self.death(index).map(|death| unsafe { death.replace(new) }).unwrap_or_default()
     }
 }
 
 pub struct Heap<S, C, L> {
-    state: Locked<State<S>, L>,
+    pub(super) state: Locked<State<S>, L>,
     inbox: Inbox,
     cells: C,
     most_live: u64,
 }
 
-struct State<S> {
-    ranges: Ranges<S>,
-    /// Releases that have left the inbox, but that a capped call had no time for.
+pub struct State<S> {
+    pub ranges: Ranges<S>,
+    /// Releases that have left the inbox, newest first, which a capped call had no time to reverse.
+    arrivals: u32,
+    /// The same once reversed. They are filed oldest first, which keeps the watch lists sorted.
     backlog: u32,
+    #[cfg(feature = "std")]
+    pub contention: super::backed::Contention,
 }
 
 /// One search of a heap.
-pub struct Lookup<'a, R> {
+pub struct Lookup<'a, P> {
     pub want: Want,
-    pub reach: &'a R,
-    /// Where a search that must not overlook anything starts.
-    pub thorough: Option<Cursor>,
+    pub reach: Reach<'a, P>,
+    /// Where a capped search that must not overlook anything starts.
+    pub sweep: Option<Cursor>,
     pub work: Work,
 }
 
 impl<S: Store, C: Cells, L: Lock> Heap<S, C, L> {
     pub fn new(ranges: Ranges<S>, cells: C, most_live: u64) -> Self {
-        let state = Locked::new(State { ranges, backlog: 0 });
+        let state = Locked::new(State {
+            ranges,
+            arrivals: 0,
+            backlog: 0,
+            #[cfg(feature = "std")]
+            contention: Default::default(),
+        });
         Self { state, inbox: Inbox::default(), cells, most_live }
     }
 
@@ -115,111 +125,58 @@ impl<S: Store, C: Cells, L: Lock> Heap<S, C, L> {
         })
     }
 
-    /// Returns whether the backlog is empty. Later releases signal the notification.
-    fn drain(&self, state: &mut State<S>, progress: &impl Progress, work: &mut Work) -> bool {
-        let mut emptied = false;
-        loop {
-            if state.backlog == 0 && !core::mem::replace(&mut emptied, true) {
-                state.backlog = self.inbox.take();
-            }
-            let index = state.backlog;
-            if index == 0 || !work.spend() {
-                return index == 0;
-            }
-            state.backlog = self.cells.link(index).map_or(0, |link| link.load(Relaxed));
-            state.ranges.release(index, progress, work);
+    /// Files the inbox, for one who holds the lock.
+    #[cfg(feature = "std")]
+    #[inline(always)]
+    pub(super) fn catch_up(&self, state: &mut State<S>, progress: &impl Progress) {
+        if !self.inbox.is_empty() || state.backlog | state.arrivals != 0 {
+            self.drain(state, progress, &mut { Work::UNLIMITED });
         }
     }
 
-    /// After a miss, `pending` has been told of every point whose completion the search did not
-    /// see.
-    pub fn take(
-        &self,
-        lookup: Lookup<'_, impl Fn(Timeline) -> u64>,
-        progress: &impl Progress,
-        mut pending: Option<&mut dyn FnMut(Pending)>,
-    ) -> Search {
-        let Lookup { want, reach, thorough, mut work } = lookup;
+    /// Returns whether the backlog is empty. Later releases signal the notification.
+    #[inline(never)]
+    fn drain(&self, state: &mut State<S>, progress: &impl Progress, work: &mut Work) -> bool {
+        let mut has_looked = false;
+        loop {
+            if state.arrivals | state.backlog == 0 && !core::mem::replace(&mut has_looked, true) {
+                state.arrivals = self.inbox.take();
+            }
+            let index = if state.arrivals != 0 { state.arrivals } else { state.backlog };
+            let Some(link) = self.cells.link(index).filter(|_| index != 0) else { return true };
+            if !work.spend() {
+                return false;
+            }
+            if state.arrivals != 0 {
+                state.arrivals = link.load(Relaxed);
+                link.store(core::mem::replace(&mut state.backlog, index), Relaxed);
+            } else {
+                state.backlog = link.load(Relaxed);
+                state.ranges.release(index, progress);
+            }
+        }
+    }
+
+    pub fn take<P: Progress>(&self, lookup: Lookup<'_, P>) -> Search {
+        let Lookup { want, reach, sweep, mut work } = lookup;
         self.state.lock().with(|state| {
-            let drained = self.drain(state, progress, &mut work);
-            loop {
-                if let Some(pending) = &mut pending {
-                    state.ranges.pending(progress, pending);
-                }
-                let before = state.ranges.moves();
-                let search = match state.ranges.live() < self.most_live {
-                    true => state.ranges.take(want, reach, thorough, progress, &mut work),
-                    false => Search::Missed,
-                };
-                match search {
-                    Search::Missed if !drained => {
-                        return Search::Paused(thorough.unwrap_or(Cursor::START));
-                    }
-                    Search::Missed if pending.is_some() && state.ranges.moves() != before => {
-                        continue;
-                    }
-                    _ => {}
-                }
-                return search;
+            let is_drained = self.drain(state, reach.progress, &mut work);
+            let search = match state.ranges.live() < self.most_live {
+                true => state.ranges.take(want, &reach, sweep, &mut work),
+                false => Search::Missed,
+            };
+            match search {
+                Search::Missed if !is_drained => Search::Paused(sweep.unwrap_or(Cursor::START)),
+                answer => answer,
             }
         })
     }
 
     pub fn survey(&self, progress: &impl Progress, survey: &mut Survey) {
-        self.state.lock().with(|state| {
-            self.drain(state, progress, &mut { Work::UNLIMITED });
-            state.ranges.harvest(progress, &mut { Work::UNLIMITED });
-            state.ranges.pending(progress, |pending| survey.note(pending));
-            survey.add(state.ranges.totals(), state.ranges.handed_out());
+        self.with(progress, |ranges| {
+            ranges.harvest(progress);
+            ranges.pending(progress, |pending| survey.note(pending));
+            survey.add(ranges.totals());
         });
-    }
-}
-
-#[cfg(feature = "std")]
-impl<S: Store, C: Cells, L: Lock> Heap<S, C, L> {
-    pub fn pending(&self, progress: &impl Progress, visit: impl FnMut(Pending)) {
-        self.state.lock().with(|state| state.ranges.pending(progress, visit));
-    }
-
-    /// The free bytes that have completed, apart from the inbox. It moves nothing.
-    pub fn completed(&self, progress: &impl Progress) -> u64 {
-        self.state.lock().with(|state| state.ranges.completed(progress))
-    }
-
-    /// The steady path of a queue's allocation: a node and its address.
-    #[inline]
-    pub fn take_hot(
-        &self,
-        timeline: Timeline,
-        size: u64,
-        progress: &impl Progress,
-    ) -> Option<(u32, u64)> {
-        self.state.lock().with(|state| {
-            if !self.inbox.is_empty() {
-                self.drain_all(state, progress);
-            }
-            state.ranges.take_hot(timeline, size)
-        })
-    }
-
-    #[inline(never)]
-    fn drain_all(&self, state: &mut State<S>, progress: &impl Progress) {
-        self.drain(state, progress, &mut { Work::UNLIMITED });
-    }
-
-    /// The steady path of a queue's free. It needs no signal: `is_observed` is asked under the
-    /// lock, so an observer that it misses has its search still to come. The unlock is the last
-    /// touch of the heap. On `false` nothing has happened.
-    #[inline]
-    pub fn release_hot(
-        &self,
-        index: u32,
-        size: u64,
-        death: crate::Point,
-        is_observed: impl FnOnce() -> bool,
-    ) -> bool {
-        self.state.try_lock().is_some_and(|mut state| {
-            state.with(|state| !is_observed() && state.ranges.release_hot(index, size, death))
-        })
     }
 }

@@ -1,7 +1,8 @@
 //! What a pool is asked for, and the ways in which it answers.
 
 use crate::range::{Claim, Cursor, LARGEST, Want, Work};
-use crate::{Deadline, Error, Properties, Result, Timeline};
+use crate::timeline::{Progress, Reach};
+use crate::{Deadline, Error, Properties, Result};
 
 /// No request may ask for more alignment than this.
 pub const LARGEST_ALIGNMENT: u64 = 1 << 30;
@@ -192,13 +193,13 @@ impl<T> Outcome<T> {
     }
 }
 
-/// The outcome of a claim, for a requester that may use what is within `safe`.
+/// The outcome of a claim, for a requester that may use what is within `safe` with no wait.
 pub fn classify<T>(
     claim: Claim,
-    safe: &impl Fn(Timeline) -> u64,
+    safe: &Reach<'_, impl Progress>,
     wrap: impl FnOnce(Claim) -> T,
 ) -> Outcome<T> {
-    if claim.birth.points().iter().any(|point| point.epoch() > safe(point.timeline())) {
+    if !claim.birth.points().iter().all(|&point| safe.covers(point)) {
         Outcome::NeedsWait(wrap(claim))
     } else if claim.fresh {
         Outcome::Fresh(wrap(claim))

@@ -21,12 +21,12 @@ pub trait Source: Sync {
     ///
     /// As for [`release`](Self::release).
     unsafe fn release_at(&self, index: u32, timeline: Timeline, epoch: u64) {
-        // SAFETY: the caller's.
+        // SAFETY: the two calls have one contract.
         unsafe { self.release(index, timeline.at(epoch).into()) }
     }
 
     #[cfg(feature = "std")]
-    fn part(&self) -> Option<&super::Part> {
+    fn shard(&self) -> Option<&super::Shard> {
         None
     }
 }
@@ -105,7 +105,7 @@ impl<'pool> Reservation<'pool> {
     /// [`arena`](crate::arena) pool.
     #[cfg(feature = "std")]
     pub fn locate(&self) -> Option<(crate::backend::Slab, u64)> {
-        self.part()?.locate(self.address)
+        self.shard()?.backing.locate(self.address)
     }
 
     /// Says that work up to `frontier` may touch the range. Whatever room that needs is claimed
@@ -135,14 +135,14 @@ impl<'pool> Reservation<'pool> {
 
     /// Gives up ownership without releasing.
     #[cfg(feature = "std")]
-    pub(crate) fn dismantle(mut self) -> (Option<&'pool super::Part>, u32, Frontier) {
+    pub(crate) fn dismantle(mut self) -> (Option<&'pool super::Shard>, u32, Frontier) {
         let source = core::mem::replace(&mut self.source, &Nowhere);
-        (source.part(), self.index, core::mem::take(&mut self.death))
+        (source.shard(), self.index, core::mem::take(&mut self.death))
     }
 
     #[cfg(feature = "std")]
-    pub(crate) fn part(&self) -> Option<&'pool super::Part> {
-        self.source.part()
+    pub(crate) fn shard(&self) -> Option<&'pool super::Shard> {
+        self.source.shard()
     }
 }
 
@@ -154,7 +154,7 @@ impl<'pool> Reservation<'pool> {
 #[inline(never)]
 unsafe fn release_joined(source: &dyn Source, index: u32, mut death: Frontier, last_use: Point) {
     death.insert(last_use);
-    // SAFETY: the caller's.
+    // SAFETY: the reservation that owned the index has been taken apart for this.
     unsafe { source.release(index, death) };
 }
 

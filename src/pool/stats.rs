@@ -93,15 +93,16 @@ impl Outcomes {
 
     /// Statistics with nothing yet about the backend.
     pub fn stats(&self, survey: &Survey) -> Stats {
-        let (fresh, needs_wait) = (self.fresh.load(Relaxed), self.needs_wait.load(Relaxed));
         let totals = &survey.totals;
+        let fresh = self.fresh.load(Relaxed) + totals.fresh;
+        let needs_wait = self.needs_wait.load(Relaxed);
         Stats {
             reserved_bytes: totals.reserved,
             free_bytes: totals.idle + totals.pending,
             pending_bytes: totals.pending,
             quarantined_bytes: totals.quarantined,
             reservations: totals.reservations,
-            reused: survey.handed_out.saturating_sub(fresh + needs_wait),
+            reused: totals.handed_out.saturating_sub(fresh + needs_wait),
             fresh,
             needs_wait,
             exhausted: self.exhausted.load(Relaxed),
@@ -115,12 +116,11 @@ impl Outcomes {
 #[derive(Debug, Default)]
 pub struct Survey {
     pub totals: Totals,
-    pub handed_out: u64,
     pub pending_on: Frontier,
 }
 
 impl Survey {
-    pub fn add(&mut self, other: Totals, handed_out: u64) {
+    pub fn add(&mut self, other: Totals) {
         let totals = &mut self.totals;
         totals.reservations += other.reservations;
         totals.reserved += other.reserved;
@@ -128,7 +128,8 @@ impl Survey {
         totals.pending += other.pending;
         totals.quarantined += other.quarantined;
         totals.largest_free = totals.largest_free.max(other.largest_free);
-        self.handed_out += handed_out;
+        totals.handed_out += other.handed_out;
+        totals.fresh += other.fresh;
     }
 
     pub fn note(&mut self, pending: Pending) {

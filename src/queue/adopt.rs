@@ -47,7 +47,7 @@ impl Queue {
     }
 
     fn prepare(&self, reservation: &Reservation<'_>) -> Result<()> {
-        if reservation.size() != 0 && reservation.part().is_none() {
+        if reservation.size() != 0 && reservation.shard().is_none() {
             let text = "a reservation from an arena cannot become a buffer";
             return Err(Error::fixed(ErrorKind::Unsupported, text));
         }

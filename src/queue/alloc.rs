@@ -1,7 +1,7 @@
 //! Allocation and free in stream order.
 
 use super::Queue;
-use crate::pool::{Lease, Refusal, Requester, Turn};
+use crate::pool::{Allocation, Refusal, Requester, Standing};
 use crate::{Buffer, DeviceWait, Outcome, Pool, Request, Reservation, Result};
 
 impl Queue {
@@ -34,18 +34,21 @@ impl Queue {
     #[inline(always)]
     pub(super) fn alloc_plainly(&self, pool: &Pool, request: Request) -> Result<Buffer> {
         if !self.slot.completed.has_failed()
-            && let Some((lease, address)) = pool.core.take_own(&request, self.timeline, self.lane)
+            && let Some((memory, address)) = pool.core.take_fast(&request, &self.client)
         {
-            // SAFETY: the lease is new, and its last user was this queue.
-            return Ok(unsafe { Buffer::new(lease, address, request.size, self.now(), self.slot) });
+            // SAFETY: this queue is ordered after the memory's earlier users.
+            return Ok(unsafe {
+                Buffer::new(memory, address, request.size, self.now(), self.slot)
+            });
         }
         Ok(self.alloc_slowly(pool, request)?.moved())
     }
 
     #[cold]
     fn alloc_slowly(&self, pool: &Pool, request: Request) -> Result<Buffer> {
-        let reservation =
-            pool.core.block(&request, |turn| self.try_reserve(pool, request, turn))?;
+        let reservation = pool.core.block(&request, Some(self.slot), |standing| {
+            self.try_reserve(pool, request, standing)
+        })?;
         Ok(self.buffer_of(reservation, request.size))
     }
 
@@ -62,21 +65,23 @@ impl Queue {
     /// As for `alloc`.
     pub async fn alloc_async(&self, request: impl Into<Request>) -> Result<Buffer> {
         let (pool, request) = (&self.pool, request.into());
-        let reservation = pool.core.suspend(&request, |turn| self.try_reserve(pool, request, turn));
+        let reservation = pool.core.suspend(&request, Some(self.slot), |standing| {
+            self.try_reserve(pool, request, standing)
+        });
         Ok(self.kept_if_captured(self.buffer_of(reservation.await?, request.size)))
     }
 
-    /// One try, for a range that the queue is then ordered after. If the turn is a blocked one,
+    /// One try, for a range that the queue is then ordered after. If the request is in line,
     /// whatever could change a refusal signals the pool.
     pub(super) fn try_reserve<'p>(
         &self,
         pool: &'p Pool,
         request: Request,
-        turn: &Turn,
+        standing: Standing,
     ) -> Result<Result<Reservation<'p>, Refusal>> {
         let device_wait = request.device_wait.or(Some(DeviceWait::AfterGrowth));
-        let answer = self.attempt(pool, Request { device_wait, ..request }, 1, turn)?;
-        let refusal = answer.refusal();
+        let answer = self.attempt(pool, Request { device_wait, ..request }, 1, standing)?;
+        let refusal = answer.refusal;
         Ok(match answer.outcome {
             Outcome::Reused(reservation) | Outcome::Fresh(reservation) => Ok(reservation),
             Outcome::NeedsWait(reservation) => {
@@ -100,7 +105,9 @@ impl Queue {
     /// empty.
     pub fn alloc_many(&self, request: impl Into<Request>, count: u64) -> Result<Vec<Buffer>> {
         let request = request.into();
-        self.pool.core.block(&request, |turn| self.try_many(request, count, turn))
+        self.pool
+            .core
+            .block(&request, Some(self.slot), |standing| self.try_many(request, count, standing))
     }
 
     /// [`alloc_many`](Self::alloc_many) as a future, like [`alloc_async`](Self::alloc_async).
@@ -114,14 +121,17 @@ impl Queue {
         count: u64,
     ) -> Result<Vec<Buffer>> {
         let request = request.into();
-        self.pool.core.suspend(&request, |turn| self.try_many(request, count, turn)).await
+        self.pool
+            .core
+            .suspend(&request, Some(self.slot), |standing| self.try_many(request, count, standing))
+            .await
     }
 
     fn try_many(
         &self,
         request: Request,
         count: u64,
-        turn: &Turn,
+        standing: Standing,
     ) -> Result<Result<Vec<Buffer>, Refusal>> {
         match (count, request.size) {
             (0, _) => return Ok(Ok(Vec::new())),
@@ -129,8 +139,8 @@ impl Queue {
             _ => {}
         }
         let answer =
-            self.attempt(&self.pool, Request { device_wait: None, ..request }, count, turn)?;
-        let refusal = answer.refusal();
+            self.attempt(&self.pool, Request { device_wait: None, ..request }, count, standing)?;
+        let refusal = answer.refusal;
         let all = answer.outcome.ready().map(|first| [first].into_iter().chain(answer.more));
         let buffer = |it| self.kept_if_captured(self.buffer_of(it, request.size));
         Ok(all.map(|all| all.map(buffer).collect()).ok_or(refusal))
@@ -141,16 +151,15 @@ impl Queue {
         pool: &'p Pool,
         request: Request,
         count: u64,
-        turn: &Turn,
+        standing: Standing,
     ) -> Result<crate::pool::Answer<'p>> {
-        if turn.blocked {
-            // Its failure and the growth of its frontier wake every watcher, whatever the epoch.
-            self.slot.watch(u64::MAX, &pool.core.notification);
-        }
         self.slot.check()?;
-        let known = self.track.known();
-        let who = Requester { known: &known, queue: Some(self.timeline), lane: self.lane };
-        pool.core.attempt(&request.uncapped(), count, who, turn)
+        let known = match standing.is_in_line {
+            true => self.track.known.watch(&pool.core.notification),
+            false => self.track.known.get(),
+        };
+        let who = Requester { known: &known, queue: Some(self.timeline), lane: self.client.lane() };
+        pool.core.attempt(&request.uncapped(), count, who, standing)
     }
 
     /// Every new buffer that is not private to a graph passes through here.
@@ -161,11 +170,11 @@ impl Queue {
 
     /// The queue is ordered after the reservation's birth, so its open epoch stands for that.
     pub(super) fn buffer_of(&self, reservation: Reservation<'_>, len: u64) -> Buffer {
-        let (address, (lease, _)) = (reservation.address(), Lease::new(reservation));
-        // SAFETY: the lease takes over from the reservation.
-        let buffer = unsafe { Buffer::new(lease, address, len, self.now(), self.slot) };
-        // SAFETY: the buffer has the lease.
-        if unsafe { lease.is_recorded() } {
+        let (address, memory) = (reservation.address(), Allocation::of(reservation));
+        let is_recorded = memory.is_recorded();
+        // SAFETY: the reservation had that address and length.
+        let buffer = unsafe { Buffer::new(memory, address, len, self.now(), self.slot) };
+        if is_recorded {
             buffer.shared();
         }
         buffer

@@ -22,6 +22,7 @@ pub use event::Event;
 pub use track::Track;
 
 use crate::backend::Stream;
+use crate::pool::Client;
 use crate::sync::shim::Mutex;
 use crate::timeline::{Frontier, Point, Slot, Timeline};
 use crate::{Deadline, Device, Pool, Result};
@@ -36,8 +37,7 @@ use crate::{Deadline, Device, Pool, Result};
 pub struct Queue {
     timeline: Timeline,
     slot: &'static Slot,
-    /// Picks a shard.
-    lane: u32,
+    client: Client,
     pool: Pool,
     track: Arc<Track>,
     stream: Arc<dyn Stream>,
@@ -63,11 +63,11 @@ impl Pool {
     /// [`OutOfMemory`](crate::ErrorKind::OutOfMemory) if the process has 2³⁰ queues.
     pub fn queue_on(&self, stream: Arc<dyn Stream>) -> Result<Queue> {
         let track = Track::start(stream.clone())?;
-        let (timeline, slot, lane) = (track.timeline, track.slot, self.core.next_lane());
+        let (timeline, slot) = (track.timeline, track.slot);
         Ok(Queue {
             timeline,
             slot,
-            lane,
+            client: self.core.client(timeline, track.known.clone()),
             pool: self.clone(),
             track,
             captures: capture::Captures::of(&stream),
@@ -110,7 +110,7 @@ impl Queue {
     /// All that work enqueued from now on is ordered after: what to
     /// [`acquire`](Pool::acquire) with.
     pub fn frontier(&self) -> Frontier {
-        let mut frontier = Frontier::clone(&self.track.known());
+        let mut frontier = self.track.known.get();
         frontier.insert(self.now());
         crate::timeline::semaphore::Shared::give_out_all(&mut frontier);
         frontier

@@ -7,7 +7,7 @@ use super::{Event, Queue, Track, semaphore};
 use crate::backend::Stream;
 use crate::buffer::Shared;
 use crate::sync::shim::Ordering::Relaxed;
-use crate::timeline::{Frontier, Kind, Point, Progress, Table, Tally};
+use crate::timeline::{Frontier, Kind, Point, Table, Tally};
 use crate::{Buffer, ErrorKind, Result, Timepoint};
 
 impl Queue {
@@ -72,7 +72,7 @@ impl Queue {
             Table::slot(timeline).map_or(Ok(false), |slot| slot.reached(point.epoch()))?;
         Ok(reached
             || timeline == self.timeline
-            || self.track.known().epoch(timeline) >= point.epoch())
+            || self.track.known.read(|known| known.epoch(timeline)) >= point.epoch())
     }
 
     /// Orders later work after a point on another timeline, because the user asked.
@@ -122,14 +122,13 @@ impl Queue {
 
 impl Track {
     pub(super) fn follow(&self, closed: &Closed) -> Result<()> {
-        let mut after = Frontier::clone(&closed.known);
-        after.insert(closed.point);
-        Table.prune(&mut after);
-        self.wait(&after, |stream: &dyn Stream| match stream.wait(&*closed.marker) {
-            Err(error) if error.kind() == ErrorKind::Unsupported => {
-                stream.hold().map(|lift| closed.marker.clone().notify(lift))
+        self.wait_at(&closed.known, closed.point, |stream: &dyn Stream| {
+            match stream.wait(&*closed.marker) {
+                Err(error) if error.kind() == ErrorKind::Unsupported => {
+                    stream.hold().map(|lift| closed.marker.clone().notify(lift))
+                }
+                result => result,
             }
-            result => result,
         })
     }
 }

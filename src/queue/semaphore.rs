@@ -105,7 +105,7 @@ impl Queue {
         let Timepoint { shared, value } = timepoint;
         let closed = loop {
             let earlier = shared.predecessor(*value)?;
-            if shared.is_awaited_by(&self.track.known(), *value) {
+            if shared.is_awaited_by(&self.track.known.get(), *value) {
                 return Err(Error::invalid("the queue waits for the value that it is to signal"));
             }
             if let Some(value) = earlier {
@@ -174,6 +174,9 @@ impl Queue {
         let waiter = Waiter::new(Role::Queue, move |outcome| {
             if let Some(track) = track.upgrade().filter(|_| outcome.is_ok()) {
                 _ = inherit(&track, &reached);
+                // The gate is open, so a blocked request may now wait for this queue on the device.
+                track.poll();
+                track.slot.rouse();
             }
             lift.into_iter().for_each(|lift| lift(outcome.clone()));
         });

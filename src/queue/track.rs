@@ -14,10 +14,12 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use crate::backend::{Marker, Stream};
+use crate::backend::Stream;
 use crate::sync::shim::Ordering::Relaxed;
 use crate::sync::shim::{AtomicBool, Mutex};
-use crate::timeline::{Driver, Frontier, Kind, Point, Progress, Slot, Table, Tally, Timeline};
+use crate::timeline::{
+    Driver, Frontier, Kind, Known, Point, Progress, Slot, Table, Tally, Timeline,
+};
 use crate::{Error, ErrorKind, Result};
 
 pub use crate::timeline::Closed;
@@ -32,8 +34,8 @@ pub struct Track {
     pub slot: &'static Slot,
     /// Held across calls to this stream, and never together with another track's.
     state: Mutex<State>,
-    /// Replaced under `state`. A lock of its own, so that allocation does not wait for the driver.
-    known: Mutex<Arc<Frontier>>,
+    /// It grows under `state`.
+    pub known: Arc<Known>,
 }
 
 struct State {
@@ -43,7 +45,8 @@ struct State {
     closed: VecDeque<Arc<Closed>>,
     /// The length at which `closed` is next thinned.
     crowded: usize,
-    spare: Vec<Arc<dyn Marker>>,
+    /// Nothing else refers to these, or to their markers.
+    spare: Vec<Arc<Closed>>,
     /// The last few that completed while an event still had them, as one that is awaited does.
     lingering: VecDeque<Arc<Closed>>,
 }
@@ -59,15 +62,13 @@ fn is_gate(point: Point) -> bool {
 }
 
 impl State {
-    fn recycle(&mut self, closed: Arc<Closed>) {
+    fn recycle(&mut self, mut closed: Arc<Closed>) {
         // Another reference is somebody who can still query it, wait on it or be notified by it.
-        match Arc::try_unwrap(closed) {
-            Ok(Closed { mut marker, .. }) => {
-                if Arc::get_mut(&mut marker).is_some() && self.spare.len() < 2 * KEPT {
-                    self.spare.push(marker);
-                }
-            }
-            Err(closed) => {
+        let unique = (Arc::strong_count(&closed) == 1).then(|| Arc::get_mut(&mut closed)).flatten();
+        match unique.map(|closed| Arc::get_mut(&mut closed.marker).is_some()) {
+            Some(true) if self.spare.len() < 2 * KEPT => self.spare.push(closed),
+            Some(_) => {}
+            None => {
                 if self.lingering.len() == KEPT {
                     self.lingering.pop_front();
                 }
@@ -82,9 +83,9 @@ impl State {
         let all = std::mem::take(&mut self.closed);
         let (count, mut all) = (all.len(), all.into_iter().enumerate().peekable());
         while let Some((at, closed)) = all.next() {
-            let last_before_gate = all.peek().is_some_and(|(_, next)| {
-                !Arc::ptr_eq(&next.known, &closed.known) && is_gated(&next.known)
-            });
+            let last_before_gate = all
+                .peek()
+                .is_some_and(|(_, next)| is_gated(&next.known) && next.known != closed.known);
             if at < KEPT || at + KEPT >= count || last_before_gate || Arc::strong_count(&closed) > 1
             {
                 self.closed.push_back(closed);
@@ -107,14 +108,10 @@ impl Track {
             lingering: VecDeque::new(),
         };
         let track =
-            Arc::new(Self { timeline, slot, state: Mutex::new(state), known: Mutex::default() });
+            Arc::new(Self { timeline, slot, state: Mutex::new(state), known: Arc::default() });
         slot.waitable.store(u64::MAX, Relaxed);
         slot.set_driver(Some(track.clone()));
         Ok(track)
-    }
-
-    pub fn known(&self) -> Arc<Frontier> {
-        self.known.lock().clone()
     }
 
     /// Closes the open epoch.
@@ -137,12 +134,21 @@ impl Track {
         if open_next {
             self.slot.open_next();
         }
-        let marker = state.spare.pop().map_or_else(|| stream.marker(), Ok);
-        let marker = marker.and_then(|marker| stream.record(&*marker).map(|()| marker));
-        let marker = marker.inspect_err(|error| self.slot.fail(epoch, error.clone()))?;
         let point = self.timeline.at(epoch);
-        let closed =
-            Arc::new(Closed { point, marker, known: self.known(), armed: AtomicBool::new(false) });
+        let blank = |marker| Closed {
+            point,
+            marker,
+            known: Frontier::new(),
+            armed: AtomicBool::new(false),
+        };
+        let closed = state.spare.pop().map_or_else(|| stream.marker().map(blank).map(Arc::new), Ok);
+        let closed = closed.and_then(|closed| stream.record(&*closed.marker).map(|()| closed));
+        let mut closed = closed.inspect_err(|error| self.slot.fail(epoch, error.clone()))?;
+        debug_assert_eq!(Arc::strong_count(&closed), 1);
+        if let Some(closed) = Arc::get_mut(&mut closed) {
+            (closed.point, closed.armed) = (point, AtomicBool::new(false));
+            self.known.read(|known| closed.known.copy_from(known));
+        }
         state.closed.push_back(closed.clone());
         if state.closed.len() >= state.crowded.max(4 * KEPT) {
             state.thin();
@@ -156,6 +162,16 @@ impl Track {
         after: &Frontier,
         enqueue: impl FnOnce(&dyn Stream) -> Result<()>,
     ) -> Result<()> {
+        self.wait_at(after, Point::NONE, enqueue)
+    }
+
+    /// The same for `after` and a queue's `point`.
+    pub fn wait_at(
+        &self,
+        after: &Frontier,
+        point: Point,
+        enqueue: impl FnOnce(&dyn Stream) -> Result<()>,
+    ) -> Result<()> {
         let mut state = self.state.lock();
         self.slot.check()?;
         if is_gated(after) {
@@ -163,13 +179,10 @@ impl Track {
             self.slot.waitable.fetch_min(ahead.point.epoch(), Relaxed);
         }
         state.stream.as_deref().map_or(Ok(()), enqueue)?;
-        let mut known = Frontier::clone(&self.known());
-        known.join(after);
-        Table::condense(&mut known);
-        *self.known.lock() = Arc::new(known);
-        drop(state);
-        // A request that is blocked on this queue may now dominate what it needs.
-        self.slot.rouse();
+        self.known.grow(|known| {
+            known.join(after);
+            known.insert(point);
+        });
         Ok(())
     }
 
@@ -192,7 +205,7 @@ impl Track {
             let is_open = |it: &&Arc<Closed>| !is_gated(&it.known) && !it.marker.is_withheld();
             let open = state.closed.iter().take_while(is_open).count();
             let ahead = open.checked_sub(1).map_or(0, |last| state.closed[last].point.epoch());
-            let is_barred = open < state.closed.len() || is_gated(&self.known());
+            let is_barred = open < state.closed.len() || self.known.read(is_gated);
             self.slot.waitable.store(if is_barred { ahead } else { u64::MAX }, Relaxed);
         }
     }

@@ -8,7 +8,8 @@
 use super::track::is_gated;
 use super::{Queue, Track};
 use crate::buffer::{Backing, Shared, Transient, Unbound};
-use crate::pool::{Lease, Requester, Turn};
+use crate::pool::{Allocation, Bell, Lane, Requester, Standing, Wait};
+use crate::sync::Job;
 use crate::timeline::{Point, Slot};
 use crate::{Buffer, Deadline, Error, ErrorKind, Pool, Request, Result, Semaphore};
 
@@ -20,14 +21,14 @@ struct Parked {
     unbound: Option<Unbound>,
     pool: Pool,
     request: Request,
-    lane: u32,
+    lane: Lane,
     slot: &'static Slot,
     /// The work ahead of it, and the first epoch behind it.
     ahead: Point,
     behind: u64,
     gate: (Semaphore, u64),
     /// From its first try on.
-    standing: Option<(Turn, Deadline)>,
+    wait: Option<Wait>,
 }
 
 impl Queue {
@@ -66,15 +67,15 @@ impl Queue {
     pub(super) fn transient_in(&self, pool: &Pool, request: Request) -> Result<Buffer> {
         self.slot.check()?;
         let (transient, unbound) = Transient::new(pool, &request)?;
-        let at_once = match request.size != 0 && is_gated(&self.track.known()) {
+        let at_once = match request.size != 0 && self.track.known.read(is_gated) {
             true => None,
-            false => self.try_reserve(pool, request, &Turn::default())?.ok(),
+            false => self.try_reserve(pool, request, Standing::default())?.ok(),
         };
         match at_once {
             Some(reservation) => {
                 let address = reservation.address();
                 // SAFETY: the queue is ordered after the reservation, and the birth is read later.
-                unsafe { unbound.bind(Lease::new(reservation).0, address) };
+                unsafe { unbound.bind(Allocation::of(reservation), address) };
             }
             None => self.park(pool, request, unbound)?,
         }
@@ -98,45 +99,47 @@ impl Queue {
             unbound: Some(unbound),
             pool: pool.clone(),
             request,
-            lane: self.lane,
+            lane: self.client.lane(),
             slot: self.slot,
             ahead: ahead.point(),
             behind: self.now().epoch(),
             gate: (semaphore.clone(), *last),
-            standing: None,
+            wait: None,
         };
         drop(gate);
-        let dispatcher = pool.core.dispatcher.clone();
-        // The report may come under any of the caller's locks, so the work is left to the thread. If
-        // that cannot start, the job is dropped, which fails the queue.
-        Track::notify(self.slot, &ahead.closed, move || _ = dispatcher.add(move || parked.run()));
+        // If no thread can be had, the job is dropped, which fails the queue.
+        let job = Job::new(move |job| parked.run(job))?;
+        // The report may come under any of the caller's locks, so the work is left to the job.
+        Track::notify(self.slot, &ahead.closed, move || job.post());
         Ok(())
     }
 }
 
 impl Parked {
     /// Tries once. Returns the deadline if it has to try again.
-    fn run(&mut self) -> Option<Deadline> {
+    fn run(&mut self, job: Job) -> Option<Deadline> {
         let (pool, request, slot) = (self.pool.clone(), self.request, self.slot);
         let core = &pool.core;
-        let (turn, deadline) =
-            self.standing.get_or_insert_with(|| (core.join_line(), core.deadline(&request)));
+        let join =
+            || Wait::new(core, &request, core.deadline(&request), (Bell::Parked(job), Some(slot)));
         let who = Requester { known: &self.ahead.into(), queue: None, lane: self.lane };
-        let ended = core.retry(&request, *deadline, || {
-            slot.watch(u64::MAX, &core.notification);
-            slot.check()?;
-            core.try_ready(&request, who, turn)
-        });
+        let ended = match self.wait.take().map_or_else(join, Ok) {
+            Ok(wait) => self.wait.insert(wait).step(|standing| {
+                slot.check()?;
+                core.try_ready(&request, who, standing)
+            }),
+            Err(error) => Ok(Err(error)),
+        };
         match ended {
-            None => return Some(*deadline),
-            Some(Ok(reservation)) => {
+            Err(until) => return Some(until),
+            Ok(Ok(reservation)) => {
                 let address = reservation.address();
                 // SAFETY: the memory's earlier users have completed, and the birth is behind the gate.
-                unsafe { self.unbound.take()?.bind(Lease::new(reservation).0, address) };
+                unsafe { self.unbound.take()?.bind(Allocation::of(reservation), address) };
                 // It fails only if an earlier allocation did, which has failed the queue.
                 _ = self.gate.0.signal(self.gate.1);
             }
-            Some(Err(error)) => self.fail(error),
+            Ok(Err(error)) => self.fail(error),
         }
         None
     }

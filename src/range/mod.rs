@@ -1,58 +1,70 @@
 //! The single-threaded suballocator. It has no atomics and no unsafe code.
 //!
-//! Every slab is cut into *nodes*, which one ring links in address order, with an edge node after
-//! each slab. A free node is also in exactly one *list*, chosen by its death frontier:
+//! Every slab is cut into *nodes*, which one ring links in address order, with an edge after each
+//! slab. A free node is a *fragment*, and has its own death frontier. Two fragments merge only if
+//! their frontiers are equal, so idle memory never turns pending, and a failure quarantines only
+//! what was touched.
 //!
 //! ```text
-//! ring    | live | idle |  A:7  | A:9 | live | B:2 C:4 |   hole   | edge | ...
-//!                    |      |      |              |          |
-//! lists            IDLE   tree A  hot A       tree B,C     HOLES
+//! ring      | live | idle | A:7 | B:3 | A:9 | live | A:9 C:4 | live | idle |  hole  | edge |
+//! extents          |<------ queue A ------->|      |< limbo >|      |<idle>|<holes> |
+//! watches              A: 7, 9     B: 3     C: 4
 //! ```
 //!
-//! - A *tree* holds the nodes that wait for the same one or two timelines, by size. Each subtree
-//!   knows its earliest epochs, so a search skips all that the requester may not use in one step.
-//! - A queue's *hot* list holds its newest epoch's nodes, in bins that take constant time.
+//! Two indexes lead to a fragment.
 //!
-//! Two neighbours are merged on release if and only if their frontiers are equal, so merging never
-//! hides a range from anyone. A request that no one node can serve takes a *run* of neighbours that
-//! it may use, and its birth is their join.
+//! - By size. An *extent* is a run of fragments that one *holder* may use, with boundary tags at its
+//!   ends. Each holder keeps its extents in size bins. A queue holds what it has freed or been
+//!   ordered after, and the idle fragments beside that. *Limbo* holds every other pending fragment.
+//! - By time. Each pending fragment is on the *watch list* of one timeline that it waits for, oldest
+//!   first. Completion, and a search that must overlook nothing, read only the front of each list.
 //!
-//! One shortcut is stricter. While nobody else has had a use for a queue's frees, its small hot nodes
-//! move up to each new epoch, instead of to a tree where they could not merge with later frees, and
-//! small idle nodes join them.
+//! A holder is a hint. Whoever takes memory checks the frontier of each fragment that it gets.
+//!
+//! | file | job |
+//! |---|---|
+//! | `steady`, `cache` | A queue takes and frees its own memory, in constant time |
+//! | `resident` | The busiest queue adopts what a wait brings within its reach |
+//! | `search` | Any other request: a glance at the bins, and then the exact search |
+//! | `sweep` | The same in instalments, and merging when nodes run out |
+//! | `carve`, `release` | Cutting a reservation out of fragments, and filing one that comes back |
+//! | `extent`, `bins`, `watch` | The two indexes |
+//! | `pages`, `survey` | What to commit and give back; accounts |
 #![forbid(unsafe_code)]
 
 mod bins;
+mod cache;
 mod carve;
-mod fit;
-mod hot;
-mod lists;
+mod extent;
 mod node;
 #[cfg(feature = "std")]
 mod pages;
-mod runs;
+mod release;
+mod resident;
 mod search;
+mod steady;
+mod store;
 mod survey;
-#[cfg(all(test, feature = "std", not(loom)))]
+mod sweep;
+#[cfg(all(test, feature = "std", not(any(loom, shuttle))))]
 mod tests;
-mod tree;
-mod warmth;
+mod watch;
 
+pub use bins::Bins;
 pub use carve::Claim;
-pub use hot::Hot;
-pub use lists::List;
-pub use node::{Node, Store};
+pub use node::{Holder, Node};
 #[cfg(feature = "std")]
 pub use pages::{Plan, Span};
-pub use search::{Cursor, Search, Want, Work};
-pub use survey::{Pending, Totals};
+pub use search::{Search, Want};
+pub use store::Store;
+pub use survey::Totals;
+pub use sweep::{Cursor, Work};
+pub use watch::{Pending, Watch};
 
-use node::{EDGE, NIL, RING, SPARE};
+use node::{NIL, RING, State};
 
 /// Nodes that stand for no range: `NIL` and `RING`.
 pub const SENTINELS: usize = 2;
-/// Lists that every store starts with.
-pub const BUILT_IN_LISTS: usize = node::FIRST_PENDING as usize;
 /// No range is larger.
 pub const LARGEST: u64 = 1 << 47;
 
@@ -62,88 +74,69 @@ pub struct Ranges<S> {
     granule: u64,
     /// The chain of nodes that are out of use, through `next`.
     spare: u32,
-    /// Where the search for neighbours to merge goes on, when nodes run out.
-    thrift: Cursor,
-    /// Counts the times that a node was put in a list for some timelines.
-    moves: u64,
-    /// A range goes at the end of its gap that has the older neighbour, not at the start. Fewer pages
+    /// The queue that holds every pending fragment, all of them on its own timeline alone, if one is
+    /// known to. Its extents and the idle ones are then the runs that it may use.
+    sole: Holder,
+    /// A range goes at the end of its run that has the older neighbour, not at the start. Fewer pages
     /// are then partly used, but more addresses are, so this pays only where pages are given back.
     by_age: bool,
-    handed_out: u64,
-    live: u64,
-    live_bytes: u64,
-    /// Take the writes to an index that a store does not have, so that no access can panic.
-    scratch: (Node, List),
+    resident: resident::Resident,
+    counts: survey::Counts,
+    /// Where the search for neighbours to merge goes on, when nodes run out.
+    merge_from: Cursor,
 }
 
 impl<S: Store> Ranges<S> {
-    /// `store` holds the sentinels and the built-in lists, all blank.
-    pub fn new(store: S, granule: u64) -> Self {
+    /// `store` holds the sentinels, both blank.
+    pub fn new(store: S, granule: u64, by_age: bool) -> Self {
         let mut ranges = Self {
             store,
             granule,
             spare: NIL,
-            thrift: Cursor::START,
-            moves: 0,
-            by_age: false,
-            handed_out: 0,
-            live: 0,
-            live_bytes: 0,
-            scratch: (Node::BLANK, List::EMPTY),
+            sole: Holder::NOBODY,
+            by_age,
+            resident: resident::Resident::NOBODY,
+            counts: survey::Counts::default(),
+            merge_from: Cursor::START,
         };
-        *ranges.node_mut(RING) = Node { prev: RING, next: RING, list: EDGE, ..Node::BLANK };
+        *ranges.node_mut(RING) = Node { prev: RING, next: RING, state: State::Edge, ..Node::BLANK };
         ranges
-    }
-
-    #[cfg(feature = "std")]
-    pub fn placing_by_age(self, by_age: bool) -> Self {
-        Self { by_age, ..self }
     }
 
     /// Adds a slab, and returns the one node that covers it. It is all idle, or all a hole.
     pub fn add_slab(&mut self, start: u64, size: u64, committed: bool) -> Option<u32> {
+        self.store.add_bins();
         if !self.stock(2) {
             return None;
         }
-        let list = if committed { node::IDLE } else { node::HOLES };
-        let whole = self.insert_after(self.node(RING).prev, start, list);
-        self.insert_after(whole, start + size, EDGE);
-        self.node_mut(whole).fresh = true;
-        self.enter(whole);
-        Some(whole)
+        let whole = self.link_after(self.node(RING).prev, start, State::Withdrawn);
+        self.link_after(whole, start + size, State::Edge);
+        Some(if committed { self.add_fresh(whole) } else { self.settle(whole, State::Hole) })
     }
 
-    /// Changes whenever the answer of [`pending`](Self::pending) may have grown.
-    pub fn moves(&self) -> u64 {
-        self.moves
-    }
-
-    pub fn handed_out(&self) -> u64 {
-        self.handed_out
-    }
-
-    pub fn live(&self) -> u64 {
-        self.live
-    }
-
-    #[inline]
+    #[inline(always)]
     fn node(&self, index: u32) -> &Node {
-        self.store.nodes().get(index as usize).unwrap_or(&Node::BLANK)
+        self.store.node(index)
     }
 
-    #[inline]
+    #[inline(always)]
     fn node_mut(&mut self, index: u32) -> &mut Node {
-        self.store.nodes_mut().get_mut(index as usize).unwrap_or(&mut self.scratch.0)
+        self.store.node_mut(index)
     }
 
-    #[inline]
+    #[inline(always)]
+    fn start(&self, index: u32) -> u64 {
+        self.node(index).start
+    }
+
+    #[inline(always)]
     fn end(&self, index: u32) -> u64 {
-        self.node(self.node(index).next).start
+        self.start(self.node(index).next)
     }
 
-    #[inline]
+    #[inline(always)]
     fn size(&self, index: u32) -> u64 {
-        self.end(index) - self.node(index).start
+        self.end(index) - self.start(index)
     }
 
     /// Makes sure of `count` spare nodes, if the store has that many left.
@@ -156,16 +149,20 @@ impl<S: Store> Ranges<S> {
     }
 
     /// Links a spare node into the ring. The caller has stocked one.
-    fn insert_after(&mut self, prev: u32, start: u64, list: u32) -> u32 {
+    #[inline(always)]
+    fn link_after(&mut self, prev: u32, start: u64, state: State) -> u32 {
         let (new, next) = (self.spare, self.node(prev).next);
+        debug_assert_ne!(new, NIL);
         self.spare = self.node(new).next;
-        *self.node_mut(new) = Node { start, prev, next, list, ..Node::BLANK };
+        let node = self.node_mut(new);
+        (node.start, node.prev, node.next, node.state) = (start, prev, next, state);
         self.node_mut(prev).next = new;
         self.node_mut(next).prev = new;
         new
     }
 
     /// Takes a node out of the ring, which adds its bytes to the node before it.
+    #[inline(always)]
     fn unlink(&mut self, index: u32) {
         let Node { prev, next, .. } = *self.node(index);
         self.node_mut(prev).next = next;
@@ -173,8 +170,10 @@ impl<S: Store> Ranges<S> {
         self.retire(index);
     }
 
+    #[inline(always)]
     fn retire(&mut self, index: u32) {
-        *self.node_mut(index) = Node { next: self.spare, list: SPARE, ..Node::BLANK };
-        self.spare = index;
+        let next = core::mem::replace(&mut self.spare, index);
+        let node = self.node_mut(index);
+        (node.next, node.state, node.holder) = (next, State::Spare, Holder::NOBODY);
     }
 }

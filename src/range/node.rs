@@ -1,109 +1,132 @@
-//! A node, and the storage that holds the nodes.
+//! One range of a slab, and what it can be.
 
-use super::{Hot, List};
-use crate::timeline::{Frontier, Timeline};
+use crate::timeline::{Point, Timeline};
 
-/// No node. It exists and may be written to, which saves the hot path its branches.
+/// No node. It exists and may be written to, which saves the lists their branches.
 pub const NIL: u32 = 0;
 /// The edge at which the ring starts and ends.
 pub const RING: u32 = 1;
 
-// What a node is. From `HOLES` up, the value also indexes the lists.
-pub const SPARE: u32 = 0;
-/// Ends a slab: only its start means anything.
-pub const EDGE: u32 = 1;
-/// Reserved, or on its way back to the driver.
-pub const LIVE: u32 = 2;
-/// Whole pages that are not committed.
-pub const HOLES: u32 = 3;
-pub const QUARANTINE: u32 = 4;
-pub const IDLE: u32 = 5;
-pub const FIRST_PENDING: u32 = 6;
-/// Set for a hot list, whose index is in the other bits.
-pub const HOT: u32 = 1 << 31;
+/// A node's links in the bins of its holder, if it is the first of an extent.
+pub const BY_SIZE: usize = 0;
+/// Its links on a watch list, if it is pending. An idle fragment has no use for those, and is in the
+/// bins of [`Holder::ABSORBED`] by them while a queue holds it.
+pub const BY_TIME: usize = 1;
+
+/// From `Fresh` up, a node is a fragment.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum State {
+    /// Not in the ring.
+    Spare,
+    /// Ends a slab: only its start means anything.
+    Edge,
+    Live,
+    /// Neither reserved nor in an extent: cached, or out of use for the driver's sake.
+    Withdrawn,
+    Quarantined,
+    /// Whole pages that are not committed.
+    Hole,
+    /// Idle, and no byte of it has had a user since it was committed.
+    Fresh,
+    Idle,
+    /// Waits for its point.
+    Pending,
+    /// Waits for several timelines. The store has its frontier, and its point is one of those.
+    Wide,
+}
+
+/// Whose bins an extent is in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Holder(pub u16);
+
+impl Holder {
+    /// Idle fragments with no queue's extent beside them, one to an extent.
+    pub const IDLE: Self = Self(0);
+    /// Pending fragments that no queue holds, one to an extent.
+    pub const LIMBO: Self = Self(1);
+    pub const HOLES: Self = Self(2);
+    /// Not a holder of extents: its bins show everybody the idle fragments in queues' extents.
+    pub const ABSORBED: Self = Self(3);
+    pub const FIRST_QUEUE: Self = Self(4);
+    pub const NOBODY: Self = Self(u16::MAX);
+
+    #[inline(always)]
+    pub fn is_queue(self) -> bool {
+        (Self::FIRST_QUEUE.0..Self::NOBODY.0).contains(&self.0)
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Links {
+    pub before: u32,
+    pub after: u32,
+}
 
 /// A range that ends where the next node starts.
 #[derive(Clone, Copy, Debug)]
 pub struct Node {
     pub(super) start: u64,
+    /// With `timeline`, the point that a pending fragment is watched at. While the node is live, the
+    /// count of hand-outs at its birth.
+    pub(super) epoch: u64,
+    pub(super) timeline: Timeline,
     pub(super) prev: u32,
     pub(super) next: u32,
-    /// Children in a tree; neighbours in a hot bin. While it is live, `left` says since when.
-    pub(super) left: u32,
-    pub(super) right: u32,
-    pub(super) list: u32,
-    /// Height in a tree; the bin in a hot list.
-    pub(super) rank: u16,
-    /// No byte of it has had a user since it was committed.
-    pub(super) fresh: bool,
+    /// The boundary tag: at either end of an extent, the node at the other.
+    pub(super) other_end: u32,
+    pub(super) links: [Links; 2],
+    /// The bin that each pair of links is in.
+    pub(super) bins: [u16; 2],
+    /// `NOBODY` if and only if it is in no extent.
+    pub(super) holder: Holder,
+    pub(super) state: State,
+    /// It came out of order, and so was put at the front of its watch list.
+    pub(super) is_unsorted: bool,
 }
 
 impl Node {
     pub const BLANK: Self = Self {
         start: 0,
+        epoch: 0,
+        timeline: Timeline::NONE,
         prev: NIL,
         next: NIL,
-        left: NIL,
-        right: NIL,
-        list: SPARE,
-        rank: 0,
-        fresh: false,
+        other_end: NIL,
+        links: [Links { before: NIL, after: NIL }; 2],
+        bins: [0; 2],
+        holder: Holder::NOBODY,
+        state: State::Spare,
+        is_unsorted: false,
     };
 
-    /// `now` counts hand-outs. Ages wrap, which at worst makes a poor choice of place.
     #[inline(always)]
-    pub(super) fn set_born(&mut self, now: u64) {
-        self.left = now as u32;
+    pub(super) fn point(&self) -> Point {
+        self.timeline.at(self.epoch)
+    }
+
+    #[inline(always)]
+    pub(super) fn is_fragment(&self) -> bool {
+        self.state >= State::Fresh
+    }
+
+    #[inline(always)]
+    pub(super) fn is_idle(&self) -> bool {
+        matches!(self.state, State::Fresh | State::Idle)
+    }
+
+    #[inline(always)]
+    pub(super) fn is_pending(&self) -> bool {
+        self.state >= State::Pending
     }
 
     /// Whether this is live, and likely to stay in the way for longer than `other`.
     #[inline(always)]
-    pub(super) fn is_older(&self, other: &Self, now: u64) -> bool {
-        let age = |node: &Self| match node.list {
-            LIVE => (now as u32).wrapping_sub(node.left),
-            EDGE => u32::MAX,
-            _ => 0,
-        };
-        self.list == LIVE && age(self) > age(other)
-    }
-}
-
-/// The metadata's home: vectors that grow, or memory that the caller supplied.
-pub trait Store {
-    fn nodes(&self) -> &[Node];
-    fn nodes_mut(&mut self) -> &mut [Node];
-    /// The index of a node that has never been used.
-    fn add_node(&mut self) -> Option<u32>;
-
-    /// For each node in a pending tree, the earliest epochs in its subtree.
-    fn floors(&self) -> &[[u64; 2]];
-    fn floors_mut(&mut self) -> &mut [[u64; 2]];
-
-    /// The death frontier of a node in a pending tree. It is empty for any other free node, and
-    /// not this layer's to touch for a live one.
-    fn death<R>(&self, index: u32, read: impl FnOnce(&Frontier) -> R) -> R;
-    fn replace_death(&mut self, index: u32, death: Frontier) -> Frontier;
-
-    fn lists(&self) -> &[List];
-    fn lists_mut(&mut self) -> &mut [List];
-    /// Appends an empty list. A store that cannot has one for each set of one or two timelines.
-    fn add_list(&mut self) {}
-
-    fn hot(&self) -> &[Hot] {
-        &[]
-    }
-
-    fn hot_mut(&mut self) -> (&mut [Node], &mut [Hot]) {
-        (&mut [], &mut [])
-    }
-
-    /// The hot list of a timeline.
-    fn hot_of(&self, _timeline: Timeline) -> Option<u32> {
-        None
-    }
-
-    /// The same, made on first use if the timeline is to have one.
-    fn add_hot(&mut self, _timeline: Timeline) -> Option<u32> {
-        None
+    pub(super) fn is_older(&self, other: &Self) -> bool {
+        self.state == State::Live
+            && match other.state {
+                State::Live => self.epoch < other.epoch,
+                State::Edge => false,
+                _ => true,
+            }
     }
 }

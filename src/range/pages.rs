@@ -5,11 +5,10 @@
 
 use core::ops::Range;
 
-use super::node::{EDGE, HOLES, IDLE, QUARANTINE};
-use super::runs::{GLANCE, Spot};
-use super::tree::Seek;
-use super::{Claim, Ranges, Store, Want, Work};
-use crate::timeline::Timeline;
+use super::carve::Spot;
+use super::node::{Holder, State};
+use super::{Claim, Ranges, Store, Want};
+use crate::timeline::{Progress, Reach};
 
 /// Whole pages, or a whole slab, in one node.
 #[derive(Clone, Copy, Debug)]
@@ -26,62 +25,70 @@ pub struct Plan {
     pub bytes: u64,
     /// Where the request would then lie. Giving back any of that would gain nothing.
     pub window: Range<u64>,
-    spot: Spot,
+    /// A node that starts no later than the window, until the heap next changes.
+    below: u32,
 }
 
 impl<S: Store> Ranges<S> {
-    /// The fewest pages to commit, counting the usable memory on both sides of each hole.
-    pub fn plan(
+    /// The fewest pages to commit, counting the usable memory on both sides of a hole. It weighs the
+    /// `holes` on each side that are nearest to the request in size, and `steps` fragments beside each.
+    pub fn plan<P: Progress>(
         &self,
         want: Want,
         page: u64,
-        reach: &impl Fn(Timeline) -> u64,
-        thorough: bool,
+        reach: &Reach<'_, P>,
+        (holes, steps): (usize, usize),
     ) -> Option<Plan> {
-        let glance = if thorough { u64::MAX } else { GLANCE };
-        let large = self.walk(HOLES, Seek::at_least(want.size, [0; 2]));
-        let small = Seek::below(want.size, [0; 2]);
-        let holes =
-            large.take(glance as usize).chain(self.walk(HOLES, small).take(glance as usize));
-        let mut best: Option<(u64, Spot)> = None;
-        for hole in holes {
-            let node = self.extend(hole, false, reach, &mut Work(glance));
-            let last = self.extend(hole, true, reach, &mut Work(glance));
-            let (low, high) = (self.node(node).start, self.end(last));
+        let (large, small) =
+            (self.ascending(Holder::HOLES, want.size), self.descending(Holder::HOLES, want.size));
+        let mut best: Option<((u64, u64), Spot)> = None;
+        for hole in large.take(holes).chain(small.take(holes)) {
+            let node = self.extend::<false, P>(hole, reach, Holder::NOBODY, steps);
+            let last = self.extend::<true, P>(hole, reach, Holder::NOBODY, steps);
+            let (low, high) = (self.start(node), self.end(last));
             let from_top = high.saturating_sub(want.size) & !(want.alignment - 1);
             let from_top = Some(from_top).filter(|&address| address > low);
             for address in [want.within(low, u64::MAX), from_top].into_iter().flatten() {
                 let (spot, mut bytes) = (Spot { node, address }, 0);
                 if self.missing(spot, want.size, page, reach, |span| bytes += span.size)
-                    && best.is_none_or(|(least, _)| bytes < least)
+                    && best.is_none_or(|(least, _)| (bytes, self.size(hole)) < least)
                 {
-                    best = Some((bytes, spot));
+                    best = Some(((bytes, self.size(hole)), spot));
                 }
             }
         }
-        let ((bytes, spot), mut pages) = (best?, Vec::new());
+        let (((bytes, _), spot), mut pages) = (best?, Vec::new());
         self.missing(spot, want.size, page, reach, |span| pages.push(span));
-        Some(Plan { pages, bytes, window: spot.address..spot.address + want.size, spot })
+        Some(Plan {
+            pages,
+            bytes,
+            window: spot.address..spot.address + want.size,
+            below: spot.node,
+        })
     }
 
-    /// Reserves the window of a plan that has just been made, and needs no page.
+    /// Reserves the window of a plan that needs no page, which a capped search has overlooked.
     pub fn take_planned(&mut self, plan: &Plan) -> Option<Claim> {
-        self.reserve(plan.spot, plan.window.end - plan.window.start)
+        let (mut node, address) = (plan.below, plan.window.start);
+        while self.end(node) <= address {
+            node = self.node(node).next;
+        }
+        self.claim(Spot { node, address }, plan.window.end - address)
     }
 
     /// Reports the pages that a range at `spot` lacks. False if something else is in its way.
-    fn missing(
+    fn missing<P: Progress>(
         &self,
         spot: Spot,
         size: u64,
         page: u64,
-        reach: &impl Fn(Timeline) -> u64,
+        reach: &Reach<'_, P>,
         mut lacks: impl FnMut(Span),
     ) -> bool {
         let (mut node, end) = (spot.node, spot.address + size);
         loop {
-            let (low, high) = (self.node(node).start, self.end(node));
-            if self.node(node).list != HOLES {
+            let (low, high) = (self.start(node), self.end(node));
+            if self.node(node).state != State::Hole {
                 if !self.is_usable(node, reach) {
                     return false;
                 }
@@ -96,77 +103,92 @@ impl<S: Store> Ranges<S> {
         }
     }
 
-    /// The first `size` bytes of the smallest hole that has them.
-    pub fn hole(&self, size: u64) -> Option<Span> {
-        let node = self.walk(HOLES, Seek::at_least(size, [0; 2])).next()?;
-        Some(Span { node, start: self.node(node).start, size })
+    /// The first `size` bytes of a small hole that has them.
+    pub fn hole(&self, size: u64) -> Option<Plan> {
+        let node = self.ascending(Holder::HOLES, size).find(|&node| self.size(node) >= size)?;
+        let pages = vec![Span { node, start: self.start(node), size }];
+        Some(Plan { pages, bytes: size, window: 0..0, below: node })
     }
 
     /// Turns pages of a hole into idle memory, and returns the node that they are now in.
     pub fn fill(&mut self, span: Span) -> Option<u32> {
-        let index = self.carve(Spot { node: span.node, address: span.start }, span.size)?.index;
-        let prev = self.node(index).prev;
-        self.node_mut(index).fresh = true;
-        self.settle(index, IDLE);
-        Some(if self.node(prev).next == index { index } else { prev })
+        self.withdraw(span).map(|index| self.add_fresh(index))
     }
 
     /// Reserves from the run around a usable node.
-    pub fn take_around(
+    pub fn take_around<P: Progress>(
         &mut self,
         index: u32,
         want: Want,
-        reach: &impl Fn(Timeline) -> u64,
+        reach: &Reach<'_, P>,
     ) -> Option<Claim> {
-        let (_, spot) = self.run_around(index, want, reach, &mut { Work::UNLIMITED })?;
-        self.reserve(spot, want.size)
+        let run = self.run_around(index, reach, Holder::NOBODY, usize::MAX);
+        self.claim(self.place(run, want)?, want.size)
     }
 
-    /// What could go back to the driver: idle pages outside `keep`, or with no `page`, idle slabs
-    /// of at least `smallest` bytes. The smallest come first, which keeps large ranges whole.
-    pub fn idle(
-        &self,
-        page: Option<u64>,
-        smallest: u64,
-        keep: &Range<u64>,
-    ) -> impl Iterator<Item = Span> {
-        let nodes = self.walk(IDLE, Seek::at_least(page.unwrap_or(smallest), [0; 2]));
-        let spans = nodes.flat_map(move |node| {
-            let (start, end) = (self.node(node).start, self.end(node));
-            let parts = match page {
-                Some(page) => [start..end.min(keep.start), start.max(keep.end)..end]
-                    .map(|part| part.start.next_multiple_of(page)..part.end & !(page - 1)),
-                None if self.is_whole(node) => [start..end, 0..0],
-                None => [0..0, 0..0],
-            };
-            parts.map(|part| Span {
-                node,
-                start: part.start,
-                size: part.end.saturating_sub(part.start),
+    /// The idle fragments of about `size` bytes or more, the smallest first.
+    fn idle(&self, size: u64) -> impl Iterator<Item = u32> {
+        let [mut one, mut other] =
+            [Holder::IDLE, Holder::ABSORBED].map(|holder| self.ascending(holder, size).peekable());
+        core::iter::from_fn(move || match (one.peek(), other.peek()) {
+            (Some(&first), Some(&second)) if self.size(second) < self.size(first) => other.next(),
+            _ => one.next().or_else(|| other.next()),
+        })
+    }
+
+    /// The idle pages outside `keep`. The smallest fragments come first, which keeps the large whole.
+    pub fn idle_pages(&self, page: u64, keep: &Range<u64>) -> impl Iterator<Item = Span> {
+        let spans = self.idle(page).flat_map(move |node| {
+            let (start, end) = (self.start(node), self.end(node));
+            // From the top down, so that withdrawing one leaves the other its node.
+            [start.max(keep.end)..end, start..end.min(keep.start)].map(|part| {
+                let start = part.start.next_multiple_of(page);
+                Span { node, start, size: (part.end & !(page - 1)).saturating_sub(start) }
             })
         });
         spans.filter(|span| span.size != 0)
     }
 
-    /// A virtual range with no page committed.
-    pub fn empty_range(&self) -> Option<Span> {
-        let node = self.walk(HOLES, Seek::at_least(0, [0; 2])).find(|&node| self.is_whole(node))?;
-        Some(Span { node, start: self.node(node).start, size: self.size(node) })
+    /// The idle slabs, of which none is under `smallest` bytes.
+    pub fn idle_slabs(&self, smallest: u64) -> impl Iterator<Item = Span> {
+        self.idle(smallest).filter_map(|node| self.whole(node))
     }
 
-    fn is_whole(&self, index: u32) -> bool {
-        let node = self.node(index);
-        self.node(node.prev).list == EDGE && self.node(node.next).list == EDGE
+    /// The virtual ranges with no page committed.
+    pub fn empty_ranges(&self) -> impl Iterator<Item = Span> {
+        self.ascending(Holder::HOLES, 1).filter_map(|node| self.whole(node))
     }
 
-    /// Takes a span out of use while the driver is called, and returns its node.
+    fn whole(&self, node: u32) -> Option<Span> {
+        let beside = [self.node(node).prev, self.node(node).next];
+        let is_whole = beside.into_iter().all(|at| self.node(at).state == State::Edge);
+        is_whole.then(|| Span { node, start: self.start(node), size: self.size(node) })
+    }
+
+    /// Takes a span out of use while the driver is called, and returns its node. What lies below it
+    /// keeps the span's node.
     pub fn withdraw(&mut self, span: Span) -> Option<u32> {
-        Some(self.carve(Spot { node: span.node, address: span.start }, span.size)?.index)
+        self.carve(Spot { node: span.node, address: span.start }, span.size)
     }
 
-    /// A withdrawn page has gone back to the driver.
-    pub fn punch(&mut self, index: u32) {
-        self.settle(index, HOLES);
+    /// All but the first `left` bytes of a withdrawn span have gone back to the driver. It would not
+    /// take the last page of those, and was not offered the others.
+    pub fn punch(&mut self, index: u32, left: u64, page: u64) {
+        let (start, size) = (self.start(index), self.size(index));
+        if left == 0 || !self.stock(2) {
+            self.settle(index, if left == 0 { State::Hole } else { State::Quarantined });
+            return;
+        }
+        if left < size {
+            let gone = self.link_after(index, start + left, State::Withdrawn);
+            self.settle(gone, State::Hole);
+        }
+        if left == page {
+            return self.condemn(index);
+        }
+        let refused = self.link_after(index, start + left - page, State::Withdrawn);
+        self.condemn(refused);
+        self.put_back(index);
     }
 
     /// A withdrawn slab has gone back to the driver.
@@ -175,8 +197,15 @@ impl<S: Store> Ranges<S> {
         self.unlink(index);
     }
 
+    /// A withdrawn span stays after all.
+    pub fn put_back(&mut self, index: u32) {
+        self.counts.idle += self.size(index);
+        self.node_mut(index).state = State::Idle;
+        self.merge_idle(index);
+    }
+
     /// The driver would not take a withdrawn span back, so its state is not known.
     pub fn condemn(&mut self, index: u32) {
-        self.settle(index, QUARANTINE);
+        self.settle(index, State::Quarantined);
     }
 }

@@ -1,11 +1,10 @@
-//! Read-only summaries: statistics, what is pending, and what quarantine leaves.
+//! The accounts, and what quarantine leaves.
 
-use super::node::{EDGE, FIRST_PENDING, IDLE, NIL, QUARANTINE, RING};
-use super::tree::Seek;
-use super::{Ranges, Store};
-use crate::timeline::{Point, Progress};
+use super::node::{Holder, RING, State};
+use super::{LARGEST, Ranges, Store, Want};
+use crate::tuning::RUN;
 
-/// Bytes by state. Each is counted where it changes, not derived from the others.
+/// Bytes by state.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Totals {
     pub reservations: u64,
@@ -14,122 +13,160 @@ pub struct Totals {
     pub pending: u64,
     pub quarantined: u64,
     pub largest_free: u64,
+    /// All the ranges that were ever reserved.
+    pub handed_out: u64,
+    /// Those that a queue's fast path got from fresh memory. The slow path counts its own.
+    pub fresh: u64,
 }
 
-/// Free memory that waits for a timeline.
-#[derive(Clone, Copy, Debug)]
-pub struct Pending {
-    /// Nothing of it completes before this does.
-    pub next: Point,
-    /// All of it is past this timeline by then.
-    pub last: u64,
-    pub bytes: u64,
+/// Each is counted where it changes, not derived from the others.
+#[derive(Debug, Default)]
+pub struct Counts {
+    pub handed_out: u64,
+    pub fresh: u64,
+    released: u64,
+    reserved: u64,
+    pub idle: u64,
+    pub pending: u64,
+    pub quarantined: u64,
+}
+
+impl Counts {
+    #[inline(always)]
+    pub fn reserve(&mut self, size: u64) {
+        self.handed_out += 1;
+        self.reserved += size;
+    }
+
+    #[inline(always)]
+    pub fn release(&mut self, size: u64) {
+        self.released += 1;
+        self.reserved -= size;
+        self.pending += size;
+    }
+
+    pub fn complete(&mut self, size: u64) {
+        self.pending -= size;
+        self.idle += size;
+    }
 }
 
 impl<S: Store> Ranges<S> {
-    pub fn totals(&self) -> Totals {
-        let hot = self.hot_lists();
-        let trees = FIRST_PENDING..self.list_count();
-        let largest = (IDLE..self.list_count())
-            .filter_map(|list| self.walk(list, Seek::largest([u64::MAX; 2])).next())
-            .chain(hot.clone().flat_map(|hot| self.hot_descending(hot).take(32)));
-        Totals {
-            reservations: self.live,
-            reserved: self.live_bytes,
-            idle: self.list(IDLE).bytes,
-            pending: trees.map(|list| self.list(list).bytes).sum::<u64>()
-                + hot.map(|hot| self.hot_bytes(hot)).sum::<u64>(),
-            quarantined: self.quarantined(),
-            largest_free: largest.map(|index| self.size(index)).max().unwrap_or(0),
-        }
+    pub fn handed_out(&self) -> u64 {
+        self.counts.handed_out
     }
 
-    /// The free bytes that have completed, whether or not they have been harvested.
-    #[cfg(feature = "std")]
-    pub fn completed(&self, progress: &impl Progress) -> u64 {
-        let reach = |timeline| progress.completed(timeline);
-        let hot = self
-            .hot_lists()
-            .filter(|&hot| progress.is_complete(self.hot_point(hot)))
-            .map(|hot| self.hot_bytes(hot));
-        let trees = (FIRST_PENDING..self.list_count())
-            .flat_map(|list| self.walk(list, Seek::at_least(0, self.reach_in(list, &reach))))
-            .filter(|&index| self.is_usable(index, &reach))
-            .map(|index| self.size(index));
-        self.list(IDLE).bytes + hot.chain(trees).sum::<u64>()
+    pub fn live(&self) -> u64 {
+        self.counts.handed_out - self.counts.released
+    }
+
+    /// The bytes that are idle or pending.
+    pub fn free(&self) -> u64 {
+        self.counts.idle + self.counts.pending
     }
 
     pub fn quarantined(&self) -> u64 {
-        self.list(QUARANTINE).bytes
+        self.counts.quarantined
     }
 
-    /// Reports what each list waits for. A caller that does this, then searches without moving a
-    /// node, and then arms these points, is woken for everything that its search did not see.
-    pub fn pending(&self, progress: &impl Progress, mut visit: impl FnMut(Pending)) {
-        for hot in self.hot_lists().filter(|&hot| self.hot_bytes(hot) != 0) {
-            let next = self.hot_point(hot);
-            visit(Pending { next, last: next.epoch(), bytes: self.hot_bytes(hot) });
-        }
-        for list in (FIRST_PENDING..self.list_count()).map(|list| self.list(list)) {
-            if list.root == NIL {
-                continue;
-            }
-            let epochs = self.floor(list.root).into_iter().zip(list.ceiling);
-            for (timeline, (first, last)) in list.key.into_iter().zip(epochs) {
-                // Where the other timeline holds the earliest nodes back, any progress may matter.
-                let completed = progress.completed(timeline);
-                if last > completed {
-                    let next = timeline.at(first.max(completed + 1));
-                    visit(Pending { next, last, bytes: list.bytes });
-                }
-            }
+    pub fn totals(&self) -> Totals {
+        let queues = self.store.watches().iter().map(|it| it.holder).filter(|it| it.is_queue());
+        let holders = queues.chain([Holder::IDLE, Holder::LIMBO]);
+        let largest = holders.flat_map(|holder| self.descending(holder, 4 * LARGEST).take(RUN));
+        let Counts { handed_out, fresh, reserved, idle, pending, quarantined, .. } = self.counts;
+        Totals {
+            reservations: self.live(),
+            reserved,
+            idle,
+            pending,
+            quarantined,
+            largest_free: largest.map(|first| self.extent_size(first)).max().unwrap_or(0),
+            handed_out,
+            fresh,
         }
     }
 
-    /// The largest range that could ever be free again. `page` is the unit that quarantine pins, or
-    /// `None` for whole slabs. `growth` is told the bytes and slabs pinned, and says how much the
-    /// pool could commit beside them. What is pinned is of use only to a pool that `reuses`.
-    pub fn room_beside_quarantine(
-        &self,
-        page: Option<u64>,
-        reuses: bool,
-        growth: impl FnOnce(u64, u64) -> u64,
-    ) -> u64 {
-        let (mut pinned, mut slabs) = (0, 0);
-        self.gaps(page, |_, pinned_here, slab| {
-            pinned += pinned_here;
-            slabs += u64::from(slab);
+    /// The free bytes that are within `reach`. It moves nothing.
+    #[cfg(feature = "std")]
+    pub fn within<P: crate::timeline::Progress>(&self, reach: &crate::timeline::Reach<P>) -> u64 {
+        let due = self.store.watches().iter().flat_map(|watch| {
+            let (sentinel, epoch) = (watch.sentinel, reach.on(watch.timeline));
+            let next = move |&at: &u32| self.due(self.later(at), sentinel, epoch);
+            core::iter::successors(self.first_due(sentinel, epoch), next)
         });
-        let growth = growth(pinned + self.quarantined(), slabs);
-        let mut room = growth;
-        if reuses {
-            self.gaps(page, |size, pinned, _| {
-                room = room.max(size.min(pinned.saturating_add(growth)))
-            });
-        }
+        let cached = self.store.watches().iter().flat_map(|watch| {
+            let nodes = watch.cache.nodes().iter().copied();
+            nodes.filter(|&index| reach.covers(watch.timeline.at(self.node(index).epoch)))
+        });
+        let usable = due.filter(|&index| self.is_usable(index, reach)).chain(cached);
+        self.counts.idle + usable.map(|index| self.size(index)).sum::<u64>()
+    }
+
+    /// The bytes, and the slabs, that quarantine keeps from ever going back to the driver. `page` is
+    /// the unit that it pins, or `None` for whole slabs.
+    pub fn pinned(&self, page: Option<u64>) -> (u64, u64) {
+        let (mut bytes, mut slabs) = (self.counts.quarantined, 0);
+        self.gaps(|gap| {
+            bytes += gap.pinned(page);
+            slabs += u64::from(!gap.is_below_quarantine);
+        });
+        (bytes, slabs)
+    }
+
+    /// The most bytes at the request's alignment that could ever be free beside a quarantined range,
+    /// if the pool can commit `growth` bytes besides those that are pinned.
+    pub fn room_beside_quarantine(&self, want: Want, page: Option<u64>, growth: u64) -> u64 {
+        let mut room = 0;
+        self.gaps(|gap| {
+            let start = gap.start.checked_next_multiple_of(want.alignment).unwrap_or(u64::MAX);
+            let Some(page) = page.filter(|_| gap.end - gap.start > gap.pinned(page) + growth)
+            else {
+                return room = room.max(gap.end.saturating_sub(start));
+            };
+            // Not all of it can be committed, so only the pinned part at one end is of use.
+            let (head, tail) = gap.pinned_ends(page);
+            let from_top = (gap.end - tail - growth).checked_next_multiple_of(want.alignment);
+            room = room.max((gap.start + head + growth).saturating_sub(start));
+            room = room.max(gap.end.saturating_sub(from_top.unwrap_or(u64::MAX)));
+        });
         room
     }
 
-    /// Reports each stretch beside a quarantined node: its size, how much of it can never be given
-    /// back, and whether it is the last of its slab.
-    fn gaps(&self, page: Option<u64>, mut visit: impl FnMut(u64, u64, bool)) {
-        let mut index = self.node(RING).next;
-        let (mut start, mut after_quarantine) = (self.node(index).start, false);
+    /// Reports each stretch of a slab that lies beside a quarantined node.
+    fn gaps(&self, mut visit: impl FnMut(Gap)) {
+        let mut index = if self.counts.quarantined == 0 { RING } else { self.node(RING).next };
+        let (mut start, mut is_above_quarantine) = (self.start(index), false);
         while index != RING {
             let node = self.node(index);
-            let quarantined = node.list == QUARANTINE;
-            if quarantined || node.list == EDGE {
-                let size = node.start - start;
-                let pinned = page.map_or(size, |page| {
-                    let head = if after_quarantine { start.wrapping_neg() & (page - 1) } else { 0 };
-                    size.min(head + if quarantined { node.start & (page - 1) } else { 0 })
-                });
-                if quarantined || after_quarantine {
-                    visit(size, pinned, !quarantined);
+            let is_below_quarantine = node.state == State::Quarantined;
+            if is_below_quarantine || node.state == State::Edge {
+                if is_below_quarantine || is_above_quarantine {
+                    visit(Gap { start, end: node.start, is_above_quarantine, is_below_quarantine });
                 }
-                (start, after_quarantine) = (self.end(index), quarantined);
+                (start, is_above_quarantine) = (self.end(index), is_below_quarantine);
             }
             index = node.next;
         }
+    }
+}
+
+struct Gap {
+    start: u64,
+    end: u64,
+    is_above_quarantine: bool,
+    is_below_quarantine: bool,
+}
+
+impl Gap {
+    /// The bytes at each end that share a page with quarantined memory.
+    fn pinned_ends(&self, page: u64) -> (u64, u64) {
+        let head =
+            if self.is_above_quarantine { self.start.wrapping_neg() & (page - 1) } else { 0 };
+        (head, if self.is_below_quarantine { self.end & (page - 1) } else { 0 })
+    }
+
+    fn pinned(&self, page: Option<u64>) -> u64 {
+        let ends = page.map(|page| self.pinned_ends(page));
+        ends.map_or(u64::MAX, |(head, tail)| head + tail).min(self.end - self.start)
     }
 }

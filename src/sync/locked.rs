@@ -1,6 +1,7 @@
 //! A value behind the platform's lock.
 
 use core::marker::PhantomData;
+use core::ptr::NonNull;
 
 use super::Lock;
 use super::shim::UnsafeCell;
@@ -21,23 +22,26 @@ impl<T, L: Lock> Locked<T, L> {
     #[inline]
     pub fn lock(&self) -> Guard<'_, T, L> {
         self.lock.lock();
-        Guard(self, PhantomData)
+        Guard(self.into(), PhantomData)
     }
 
     #[inline]
     pub fn try_lock(&self) -> Option<Guard<'_, T, L>> {
-        self.lock.try_lock().then(|| Guard(self, PhantomData))
+        self.lock.try_lock().then(|| Guard(self.into(), PhantomData))
     }
 }
 
 /// Holds the lock. It stays on its thread, as locks that inherit priority require.
-pub struct Guard<'a, T, L: Lock>(&'a Locked<T, L>, PhantomData<*mut T>);
+///
+/// It keeps no reference, because the unlock may be what lets another thread free the whole.
+pub struct Guard<'a, T, L: Lock>(NonNull<Locked<T, L>>, PhantomData<&'a Locked<T, L>>);
 
 impl<T, L: Lock> Guard<'_, T, L> {
     #[inline]
     pub fn with<R>(&mut self, access: impl FnOnce(&mut T) -> R) -> R {
-        // SAFETY: this is the only guard, and it is borrowed exclusively.
-        self.0.value.with_mut(|value| access(unsafe { &mut *value }))
+        // SAFETY: the lock is held, so the whole is alive. This is the only guard, and it is
+        // borrowed exclusively.
+        unsafe { self.0.as_ref().value.with_mut(|value| access(&mut *value)) }
     }
 }
 
@@ -45,6 +49,6 @@ impl<T, L: Lock> Drop for Guard<'_, T, L> {
     #[inline]
     fn drop(&mut self) {
         // SAFETY: a guard exists only while its thread holds the lock.
-        unsafe { self.0.lock.unlock() };
+        unsafe { (*self.0.as_ptr()).lock.unlock() };
     }
 }

@@ -36,7 +36,7 @@ pub use platform::{Deadline, Lock, Platform};
 pub use segments::Segments;
 #[cfg(feature = "std")]
 pub use {
-    dispatcher::{Dispatcher, Job},
+    dispatcher::Job,
     published::{Published, pin},
     registry::Registry,
     sleepers::Sleepers,

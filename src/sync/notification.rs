@@ -109,6 +109,17 @@ impl<P: Platform> Notification<P> {
         self.observers.load(Relaxed) != 0
     }
 
+    /// The count of signals. It moves with every signal only while somebody observes.
+    pub(crate) fn count(&self) -> u32 {
+        // Acquire: pairs with the increment in `signal`, as in `begin_observe`.
+        self.signals.load(Acquire)
+    }
+
+    /// Ends an observation whose token was forgotten, since its owner cannot borrow this.
+    pub(crate) fn end_forgotten_observation(&self) {
+        self.observers.fetch_sub(1, Relaxed);
+    }
+
     /// Repeats `check` until it gives something, and sleeps in between. The last check comes after
     /// the deadline, so that a change which races the time-out is not missed.
     pub(crate) fn wait_until<T>(

@@ -1,13 +1,10 @@
 //! The kernel where its counters wrap and its tables end, which no public call reaches in time.
 
-use std::sync::mpsc;
 use std::time::Duration;
 
 use super::shim::AtomicU32;
 use super::shim::Ordering::Relaxed;
-use super::{
-    Deadline, Dispatcher, FreeList, Inbox, Notification, Os, Platform, Published, Segments, pin,
-};
+use super::{Deadline, FreeList, Inbox, Notification, Os, Platform, Published, Segments, pin};
 
 const TAGS: u64 = 1 << 40;
 
@@ -91,16 +88,4 @@ fn a_wait_with_a_deadline_sleeps_and_does_not_spin() {
     }
     // Where there is no timed futex, it returns each millisecond.
     assert!(returns <= 25, "{returns}");
-}
-
-#[test]
-fn a_dispatcher_runs_its_job_only_after_a_signal() {
-    let (dispatcher, (ran, runs)) = (Dispatcher::new("test", Default::default()), mpsc::channel());
-    dispatcher.add(move || ran.send(()).ok().map(|()| Deadline::NEVER)).unwrap();
-    runs.recv().unwrap();
-    assert!(runs.recv_timeout(Duration::from_millis(20)).is_err());
-    dispatcher.notification.signal();
-    runs.recv().unwrap();
-    drop(runs);
-    dispatcher.notification.signal();
 }

@@ -48,11 +48,11 @@ impl Point {
 }
 
 /// Without `std` this is every timeline there can be, so a frontier never outgrows it.
-const INLINE: usize = if cfg!(feature = "std") { 3 } else { Timeline::OWN as usize };
+const INLINE: usize = if cfg!(feature = "std") { 2 } else { Timeline::OWN as usize };
 
 /// A vector clock: an epoch for each of some timelines, and 0 for the rest.
 ///
-/// It is always exact. With `std` it holds three timelines inline and allocates for more.
+/// It is always exact. With `std` it holds two timelines inline and allocates for more.
 #[derive(Clone)]
 pub struct Frontier(Points);
 
@@ -129,6 +129,15 @@ impl Frontier {
                 }
             }
             Err(at) => self.insert_at(at, point),
+        }
+    }
+
+    /// Makes this equal to `other`, in the room that it has if that is enough.
+    #[cfg(feature = "std")]
+    pub(crate) fn copy_from(&mut self, other: &Self) {
+        match &mut self.0 {
+            Points::Spilled(points) => other.points().clone_into(points),
+            _ => *self = other.clone(),
         }
     }
 

@@ -44,7 +44,7 @@ pub struct Closed {
     pub point: Point,
     pub marker: Arc<dyn Marker>,
     /// What the queue was ordered after by then.
-    pub known: Arc<Frontier>,
+    pub known: Frontier,
     /// The marker has been asked to report.
     pub armed: AtomicBool,
 }

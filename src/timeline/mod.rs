@@ -2,8 +2,11 @@
 
 mod frontier;
 #[cfg(feature = "std")]
+mod known;
+#[cfg(feature = "std")]
 mod marker;
 mod progress;
+mod reach;
 #[cfg(feature = "std")]
 pub mod semaphore;
 #[cfg(feature = "std")]
@@ -15,8 +18,11 @@ mod tests;
 
 pub use frontier::{Frontier, Point, Timeline};
 #[cfg(feature = "std")]
+pub use known::Known;
+#[cfg(feature = "std")]
 pub use marker::{Closed, Completion, Marker};
 pub use progress::{Completed, Progress};
+pub use reach::Reach;
 #[cfg(feature = "std")]
 pub use slot::{Driver, Slot, Tally};
 #[cfg(feature = "std")]

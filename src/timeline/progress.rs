@@ -58,9 +58,16 @@ pub trait Progress {
         self.completed(point.timeline()) >= point.epoch()
     }
 
-    /// Whether `point` may lie behind a wait for a signal that has not been submitted.
-    fn is_gated(&self, _point: Point) -> bool {
-        false
+    /// Whether a timeline has failed, and its completed epoch, which is then the final one.
+    #[inline]
+    fn state(&self, timeline: Timeline) -> (bool, u64) {
+        let unknown = (timeline != Timeline::NONE, 0);
+        self.of(timeline).map_or(unknown, |it| (it.has_failed(), it.epoch()))
+    }
+
+    /// The last epoch that lies behind no wait for a signal that has not been submitted.
+    fn waitable(&self, _timeline: Timeline) -> u64 {
+        u64::MAX
     }
 
     /// Whether `point` will never complete.
@@ -69,12 +76,22 @@ pub trait Progress {
     }
 
     /// The last epoch of `timeline` that is safe for one who is ordered after `known` on it.
+    #[inline]
     fn reach(&self, timeline: Timeline, known: u64) -> u64 {
-        if self.has_failed(timeline) {
-            self.completed(timeline)
-        } else {
-            known.max(self.completed(timeline))
-        }
+        let (has_failed, completed) = self.state(timeline);
+        if has_failed { completed } else { known.max(completed) }
+    }
+
+    /// Drops the points that have completed, and returns whether one of the rest never will.
+    #[inline]
+    fn prune_unless_lost(&self, frontier: &mut Frontier) -> bool {
+        let mut is_lost = false;
+        frontier.rewrite(|point| {
+            let (has_failed, completed) = self.state(point.timeline());
+            is_lost |= has_failed && completed < point.epoch();
+            if completed < point.epoch() { point.epoch() } else { 0 }
+        });
+        is_lost
     }
 
     /// Drops the points that have completed.

@@ -135,7 +135,8 @@ impl Table {
         let now = SLOTS.departures.0.load(Relaxed);
         let age = |point: Point| {
             let departure = Self::slot(point.timeline())?.departure.load(Relaxed);
-            let is_gate = point.timeline().kind() == Some(Kind::Semaphore) && Self.is_gated(point);
+            let is_gate = point.timeline().kind() == Some(Kind::Semaphore)
+                && Self.waitable(point.timeline()) < point.epoch();
             // One that has departed since `now` was read comes out negative, and so the youngest.
             (departure != 0 && !is_gate).then(|| now.wrapping_sub(departure).cast_signed())
         };
@@ -168,7 +169,7 @@ impl Progress for Table {
         Self::slot(timeline).map(|slot| &slot.completed)
     }
 
-    fn is_gated(&self, point: Point) -> bool {
-        Self::slot(point.timeline()).is_none_or(|slot| slot.waitable.load(Relaxed) < point.epoch())
+    fn waitable(&self, timeline: Timeline) -> u64 {
+        Self::slot(timeline).map_or(0, |slot| slot.waitable.load(Relaxed))
     }
 }

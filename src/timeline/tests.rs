@@ -32,8 +32,8 @@ fn a_late_failure_of_a_completed_epoch_changes_nothing() {
 fn a_point_is_gated_beyond_what_a_stream_may_wait_for() {
     let (timeline, slot) = Table::claim(Kind::Queue).unwrap();
     slot.waitable.store(5, Relaxed);
-    assert_eq!([4, 5, 6].map(|epoch| Table.is_gated(timeline.at(epoch))), [false, false, true]);
-    assert!(!<[super::Completed; 8]>::default().is_gated(Timeline(0).at(1)));
+    assert_eq!([4, 5, 6].map(|epoch| Table.waitable(timeline) < epoch), [false, false, true]);
+    assert_eq!(<[super::Completed; 8]>::default().waitable(Timeline(0)), u64::MAX);
 }
 
 #[test]

@@ -117,17 +117,17 @@ fn takes_at_most(steps: &[Step], page: u64, spare: u64, most: [u64; 5]) -> Resul
 
 #[test]
 fn training_on_one_stream() -> Result<()> {
-    takes_at_most(&example("gpt2-train"), PAGE, 8, [1851, 0, 0, 0, 0])
+    takes_at_most(&example("gpt2-train"), PAGE, 8, [1853, 0, 0, 0, 0])
 }
 
 #[test]
 fn training_that_moves_from_stream_to_stream() -> Result<()> {
-    takes_at_most(&example("relay-resnet50-train"), PAGE, 8, [627, 0, 17, 0, 16])
+    takes_at_most(&example("relay-resnet50-train"), PAGE, 8, [634, 0, 0, 0, 0])
 }
 
 #[test]
 fn mixed_sizes_in_one_epoch() -> Result<()> {
-    takes_at_most(&mixed(24, 1, 1, 0), 256 * KIB, 120, [1291, 0, 55, 0, 1])
+    takes_at_most(&mixed(24, 1, 1, 0), 256 * KIB, 120, [1216, 0, 236, 0, 3])
 }
 
 #[test]
@@ -137,15 +137,15 @@ fn mixed_sizes_over_many_epochs() -> Result<()> {
 
 #[test]
 fn small_buffers_over_many_epochs() -> Result<()> {
-    takes_at_most(&mixed(17, 1, 1, 40), 4 * KIB, 100, [989, 0, 17, 0, 0])
+    takes_at_most(&mixed(17, 1, 1, 40), 4 * KIB, 100, [954, 0, 33, 0, 0])
 }
 
 #[test]
 fn streams_that_take_long_turns() -> Result<()> {
-    takes_at_most(&mixed(25, 2, 2500, 8), 256 * KIB, 200, [3520, 0, 118, 6, 4])
+    takes_at_most(&mixed(25, 2, 2500, 8), 256 * KIB, 200, [3211, 0, 329, 7, 7])
 }
 
 #[test]
 fn streams_that_interleave() -> Result<()> {
-    takes_at_most(&mixed(22, 4, 7, 100), 64 * KIB, 120, [1268, 9, 555, 3, 5])
+    takes_at_most(&mixed(22, 4, 7, 100), 64 * KIB, 120, [1318, 9, 582, 4, 4])
 }

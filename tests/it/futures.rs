@@ -35,11 +35,8 @@ impl Task {
         self.1.recv_timeout(Duration::from_secs(20)).expect("the task was never woken");
     }
 
-    /// Polls until the pool's thread is observing, so that only a new signal wakes the task.
-    fn start<F: Future>(mut future: Pin<&mut F>) -> Self {
+    fn start<F: Future>(future: Pin<&mut F>) -> Self {
         let task = Self::new();
-        assert!(task.poll(future.as_mut()).is_pending());
-        task.sleep();
         assert!(task.poll(future).is_pending());
         task
     }

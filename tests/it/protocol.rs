@@ -54,7 +54,10 @@ fn a_refusal_arms_the_epoch_for_a_callers_own_loop() -> Result<()> {
 fn a_capped_request_merges_in_instalments() -> Result<()> {
     let pool = pool(&Sim::new(), PAGE);
     let queue = pool.queue()?;
-    drop((0..64).map(|_| queue.alloc(PAGE / 64)).collect::<Result<Vec<_>>>()?);
+    for piece in (0..64).map(|_| queue.alloc(PAGE / 64)).collect::<Result<Vec<_>>>()? {
+        drop(piece);
+        queue.record()?;
+    }
     let (mut request, ordered) = (Request::new(PAGE).work(1), queue.frontier());
     for calls in 1..10_000 {
         match pool.acquire(request, &ordered)? {

@@ -1,11 +1,9 @@
-//! The small parts of the kernel: the inbox, the heap's lock, the pins and the dispatcher.
-
-use std::sync::Arc;
+//! The small parts of the kernel: the inbox, the heap's lock and the pins.
 
 use fencepool::internals::shim::AtomicU32;
 use fencepool::internals::shim::Ordering::Relaxed;
-use fencepool::internals::{Dispatcher, Inbox, Locked, Pins, wait_until};
-use fencepool::{Deadline, Notification, Os, Platform};
+use fencepool::internals::{Inbox, Locked, Pins};
+use fencepool::{Os, Platform};
 
 use crate::harness::{Cell, Model, all_three, both, model, reach};
 
@@ -15,10 +13,6 @@ pub const MODELS: &[Model] = &[
     model!(the_lock_has_one_holder).reaches(&["backed off"]),
     model!(try_lock_never_waits).reaches(&["busy", "free"]),
     model!(tear_down_outlasts_a_pin).reaches(&["backed off"]),
-    model!(a_job_arrives_as_the_dispatcher_leaves)
-        .preemptions(3)
-        .spurious_wakes(0)
-        .reaches(&["slept"]),
 ];
 
 /// An inbox for indices 1 and 2, each with a letter that its pusher writes.
@@ -90,19 +84,4 @@ fn tear_down_outlasts_a_pin() {
         assert_eq!(pool.get(), 0, "the pool has gone");
         drop(pin);
     });
-}
-
-/// The second job finds the first one's thread, or starts another.
-fn a_job_arrives_as_the_dispatcher_leaves() {
-    let dispatcher = Dispatcher::new("helper", Arc::default());
-    let done = Arc::new((AtomicU32::new(0), Notification::<Os>::new()));
-    let theirs = done.clone();
-    dispatcher.add(|| None).unwrap();
-    let second = move || {
-        theirs.0.store(1, Relaxed);
-        theirs.1.signal();
-        None
-    };
-    dispatcher.add(second).unwrap();
-    wait_until(&done.1, Deadline::NEVER, || (done.0.load(Relaxed) == 1).then_some(()));
 }

@@ -1,113 +1,113 @@
-//! Blocking allocation, and the line that blocked requests stand in when the pool is fair.
+//! Waiting for room. A thread, a future and a parked queue all take the same step, [`Wait::step`],
+//! and differ only in how they sleep between two.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
+use std::task::{Poll, Waker};
+use std::time::Duration;
 
-use super::{Answer, Core, Requester};
-use crate::sync::shim::Ordering::Relaxed;
-use crate::sync::shim::{AtomicBool, Mutex};
-use crate::{Deadline, Error, ErrorKind, Os, Outcome, Request, Reservation, Result};
+use super::budget::Lack;
+use super::line::Turn;
+use super::{Bell, Core, Refusal, Requester, Standing};
+use crate::sync::shim::{FULL_SIZE, Mutex};
+use crate::sync::{Job, Notification, Os};
+use crate::timeline::Slot;
+use crate::tuning::DRIVER_RETRY;
+use crate::{Deadline, Error, ErrorKind, Request, Reservation, Result};
 
-pub struct Line {
-    fair: bool,
-    /// Mirrors `tickets`. A request that misses a change overtakes once, which is harmless.
-    occupied: AtomicBool,
-    /// The next number, and the numbers that stand in line.
-    tickets: Mutex<(u64, VecDeque<u64>)>,
+/// A request that stands in line.
+pub struct Wait {
+    core: Arc<Core>,
+    turn: Turn,
+    request: Request,
+    queue: Option<&'static Slot>,
+    deadline: Deadline,
+    /// How long it next leaves a driver alone that has no room.
+    pause: Duration,
+    is_watcher: bool,
 }
 
-impl Line {
-    pub fn new(fair: bool) -> Self {
-        Self { fair, occupied: AtomicBool::new(false), tickets: Mutex::default() }
+impl Wait {
+    /// `queue` is the timeline whose failure ends the request.
+    pub fn new(
+        core: &Arc<Core>,
+        request: &Request,
+        deadline: Deadline,
+        (bell, queue): (Bell, Option<&'static Slot>),
+    ) -> Result<Self> {
+        let (turn, request) = (core.join_line(request, bell, queue)?, *request);
+        let (core, pause) = (core.clone(), DRIVER_RETRY[0]);
+        Ok(Self { core, turn, request, queue, deadline, pause, is_watcher: false })
     }
 
-    #[inline]
-    pub fn is_empty(&self) -> bool {
-        !self.occupied.load(Relaxed)
-    }
-
-    pub fn admits(&self, turn: &Turn) -> bool {
-        match &turn.ticket {
-            Some((_, number)) => self.tickets.lock().1.front() == Some(number),
-            None => self.is_empty(),
+    /// One more try. `Err` gives the time of the next, unless its bell rings first. The last comes
+    /// after the deadline, so that a change which races the time-out is not missed.
+    pub fn step<T>(
+        &mut self,
+        attempt: impl FnOnce(Standing) -> Result<Result<T, Refusal>>,
+    ) -> Result<Result<T>, Deadline> {
+        let (core, is_last) = (&*self.core, self.deadline.has_passed::<Os>());
+        let standing = self.turn.begin();
+        self.is_watcher = standing.is_watcher;
+        // Its failure wakes every watcher, whatever the epoch.
+        self.queue.inspect(|slot| slot.watch(u64::MAX, &core.notification));
+        let refusal = match attempt(standing) {
+            Ok(Err(refusal)) => refusal,
+            Ok(Ok(granted)) => return Ok(Ok(granted)),
+            Err(error) => return Ok(Err(error)),
+        };
+        let is_hopeless = self.request.pending_only && !refusal.is_pending;
+        if is_hopeless || is_last {
+            let kind = if is_hopeless { ErrorKind::OutOfMemory } else { ErrorKind::TimedOut };
+            let over_budget = matches!(refusal.lack, Some(Lack::Budget(_)));
+            let shortage =
+                core.survey().shortage(self.request.size, over_budget, core.budget.shown());
+            return Ok(Err(Error::short(kind, shortage)));
         }
+        self.turn.end(refusal);
+        if !matches!(refusal.lack, Some(Lack::Driver(_))) || !FULL_SIZE {
+            return Err(self.deadline);
+        }
+        let again = Deadline::after(self.pause);
+        self.pause = DRIVER_RETRY[1].min(2 * self.pause);
+        Err(self.deadline.min(again))
     }
 }
 
-/// A request's standing. Dropping it leaves the line.
-#[derive(Default)]
-pub struct Turn {
-    /// The request sleeps if this try fails, so it has to be woken for what changes.
-    pub blocked: bool,
-    ticket: Option<(Arc<Core>, u64)>,
+/// A future's bell: a job that calls its waker. Dropping it ends the job.
+struct Alarm {
+    job: Job,
+    waker: Arc<Mutex<Option<Waker>>>,
 }
 
-impl Drop for Turn {
+impl Alarm {
+    fn new() -> Result<Self> {
+        let waker = Arc::<Mutex<Option<Waker>>>::default();
+        let theirs = waker.clone();
+        let job = Job::new(move |_| {
+            let waker = theirs.lock().take();
+            waker.into_iter().for_each(Waker::wake);
+            Some(Deadline::NEVER)
+        })?;
+        Ok(Self { job, waker })
+    }
+
+    /// Cloning and dropping a waker is the executor's code, so both happen outside the lock.
+    fn leave(&self, waker: Option<Waker>) {
+        let old = std::mem::replace(&mut *self.waker.lock(), waker);
+        drop(old);
+    }
+}
+
+impl Drop for Alarm {
     fn drop(&mut self) {
-        if let Some((core, number)) = &self.ticket {
-            let mut tickets = core.line.tickets.lock();
-            tickets.1.retain(|other| other != number);
-            core.line.occupied.store(!tickets.1.is_empty(), Relaxed);
-            drop(tickets);
-            core.notification.signal();
-        }
-    }
-}
-
-/// Why a try gave nothing.
-#[derive(Clone, Copy, Debug)]
-pub struct Refusal {
-    over_budget: bool,
-    pending: bool,
-}
-
-impl Refusal {
-    /// The memory was there, but slipped away.
-    pub const MOMENTARY: Self = Self { over_budget: false, pending: true };
-}
-
-impl Answer<'_> {
-    pub fn refusal(&self) -> Refusal {
-        Refusal { over_budget: matches!(self.outcome, Outcome::OverBudget), pending: self.pending }
+        self.leave(None);
+        self.job.cancel();
     }
 }
 
 impl Core {
-    /// The standing of a request that has just been refused, and is going to wait.
-    pub fn join_line(self: &Arc<Self>) -> Turn {
-        let ticket = self.line.fair.then(|| {
-            let (next, standing) = &mut *self.line.tickets.lock();
-            standing.push_back(*next);
-            self.line.occupied.store(true, Relaxed);
-            (self.clone(), std::mem::replace(next, *next + 1))
-        });
-        Turn { blocked: true, ticket }
-    }
-
     pub fn deadline(&self, request: &Request) -> Deadline {
         request.deadline.or_else(|| self.timeout.map(Deadline::after)).unwrap_or(Deadline::NEVER)
-    }
-
-    /// One more try of a request that waits. `None` if it has to go on waiting. The last try comes
-    /// after the deadline, so that a change which races the time-out is not missed.
-    pub fn retry<T>(
-        &self,
-        request: &Request,
-        deadline: Deadline,
-        attempt: impl FnOnce() -> Result<Result<T, Refusal>>,
-    ) -> Option<Result<T>> {
-        let is_last = deadline.has_passed::<Os>();
-        let refusal = match attempt() {
-            Ok(Ok(granted)) => return Some(Ok(granted)),
-            Ok(Err(refusal)) => refusal,
-            Err(error) => return Some(Err(error)),
-        };
-        let kind = match request.pending_only && !refusal.pending {
-            true => ErrorKind::OutOfMemory,
-            false => is_last.then_some(ErrorKind::TimedOut)?,
-        };
-        let shortage = self.survey().shortage(request.size, refusal.over_budget, self.budget());
-        Some(Err(Error::short(kind, shortage)))
     }
 
     /// One try for a range that needs no wait.
@@ -115,32 +115,56 @@ impl Core {
         &self,
         request: &Request,
         who: Requester<'_>,
-        turn: &Turn,
+        standing: Standing,
     ) -> Result<Result<Reservation<'_>, Refusal>> {
         let request = Request { device_wait: None, ..request.uncapped() };
-        let answer = self.attempt(&request, 1, who, turn)?;
-        let refusal = answer.refusal();
-        Ok(answer.outcome.ready().ok_or(refusal))
+        let answer = self.attempt(&request, 1, who, standing)?;
+        Ok(answer.outcome.ready().ok_or(answer.refusal))
     }
 
-    /// Repeats `attempt` until it gives something, with a sleep between tries. The first try does
-    /// not observe, since an observer makes every release signal.
+    /// Repeats `attempt` until it gives something, with the thread asleep in between. The first try
+    /// does not observe, since an observer makes every release signal.
     pub fn block<T>(
         self: &Arc<Self>,
         request: &Request,
-        mut attempt: impl FnMut(&Turn) -> Result<Result<T, Refusal>>,
+        queue: Option<&'static Slot>,
+        mut attempt: impl FnMut(Standing) -> Result<Result<T, Refusal>>,
     ) -> Result<T> {
         let deadline = self.deadline(request);
-        if let Ok(granted) = attempt(&Turn::default())? {
+        if let Ok(granted) = attempt(Standing::default())? {
             return Ok(granted);
         }
-        let turn = self.join_line();
+        let bell = Arc::<Notification<Os>>::default();
+        let mut wait = Wait::new(self, request, deadline, (Bell::Thread(bell.clone()), queue))?;
         loop {
-            let token = self.notification.begin_observe();
-            if let Some(ended) = self.retry(request, deadline, || attempt(&turn)) {
-                return ended;
-            }
-            self.notification.wait_for_token(token, deadline);
+            let (signal, ring) = (self.notification.begin_observe(), bell.begin_observe());
+            match wait.step(&mut attempt) {
+                Ok(ended) => return ended,
+                Err(until) if wait.is_watcher => self.notification.wait_for_token(signal, until),
+                Err(until) => bell.wait_for_token(ring, until),
+            };
         }
+    }
+
+    /// The same with the task asleep. Only a poll takes memory, so a future that is dropped has none
+    /// to lose.
+    pub async fn suspend<T>(
+        self: &Arc<Self>,
+        request: &Request,
+        queue: Option<&'static Slot>,
+        mut attempt: impl FnMut(Standing) -> Result<Result<T, Refusal>>,
+    ) -> Result<T> {
+        let deadline = self.deadline(request);
+        if let Ok(granted) = attempt(Standing::default())? {
+            return Ok(granted);
+        }
+        let alarm = Alarm::new()?;
+        let mut wait = Wait::new(self, request, deadline, (Bell::Task(alarm.job), queue))?;
+        std::future::poll_fn(|context| {
+            alarm.leave(Some(context.waker().clone()));
+            let ended = wait.step(&mut attempt).inspect_err(|&until| alarm.job.post_at(until));
+            ended.map_or(Poll::Pending, Poll::Ready)
+        })
+        .await
     }
 }

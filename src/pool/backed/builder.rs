@@ -3,26 +3,21 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::blocking::Line;
-use super::group::Group;
-use super::ledger::Ledger;
+use super::allocator::{Direct, Fixed, Heap};
+use super::backing::Backing;
+use super::budget::Budget;
+use super::line::Line;
 use super::member::Strategy;
-use super::part::Shape;
-use super::{Core, GRANULE, Member, Part, Pool, Site, SlabPolicy};
+use super::route::{Route, Routes};
+use super::shard::Kind;
+use super::{Core, Member, Pool, Shard, Site, SlabPolicy};
 use crate::backend::Memory;
 use crate::pool::{Block, LARGEST_ALIGNMENT, check_alignment, check_count};
-use crate::range::LARGEST;
-use crate::sync::shim::{AtomicU64, Mutex, Padded};
-use crate::sync::{Dispatcher, Notification, Os, Pins};
+use crate::range::{LARGEST, Want};
+use crate::sync::shim::{AtomicBool, AtomicU64};
+use crate::sync::{Notification, Os, Pins};
+use crate::tuning::{GRANULE, PAGES_TO_SPARE_ONE, SMALL, SPREAD, USUAL_SLAB};
 use crate::{Capabilities, Error, ErrorKind, Properties, Result, Visibility};
-
-/// A heap's slabs are multiples of this, unless a policy says otherwise.
-const USUAL_SLAB: u64 = 2 << 20;
-/// Under a budget, requests below this size share pages of their own. Scattered among large ones,
-/// each could keep a whole page from going back to the driver.
-const SMALL: u64 = 64 << 10;
-/// That costs up to a page, so it takes a budget of this many.
-const PAGES_TO_SPARE_ONE: u64 = 64;
 
 /// Describes a [`Pool`]. With no [`member`](Self::member), it is one heap of the device's memory.
 #[derive(Clone, Debug)]
@@ -75,21 +70,19 @@ impl PoolBuilder {
         }
         let (notification, pins) = (Arc::default(), Arc::default());
         let members = self.members.iter().enumerate();
-        let groups = members.map(|(at, member)| self.group(at, member, (&notification, &pins)));
-        let groups: Box<[Group]> = groups.collect::<Result<_>>()?;
+        let routes = members.map(|(at, member)| self.route(at, member, (&notification, &pins)));
+        let routes: Box<[Route]> = routes.collect::<Result<_>>()?;
+        let policies = routes.iter().map(|route| route.shards[0].backing.policy);
         Ok(Pool::from_core(Core {
-            ledger: Padded(Mutex::new(Ledger::new(groups.len()))),
+            budget: Budget::new(self.budget, policies),
             backend: self.site.backend.clone(),
             site: self.site,
-            groups,
-            dispatcher: Dispatcher::new("fencepool-alloc", notification.clone()),
+            routes: Routes::new(routes),
             notification,
             pins,
-            budget: AtomicU64::new(self.budget),
             state: Default::default(),
             timeout: self.timeout,
             line: Line::new(self.fair),
-            queues: Default::default(),
             outcomes: Default::default(),
             tally: Default::default(),
             cells: Default::default(),
@@ -97,15 +90,15 @@ impl PoolBuilder {
         }))
     }
 
-    fn group(
+    fn route(
         &self,
-        group: usize,
+        account: usize,
         member: &Member,
         (notification, pins): (&Arc<Notification<Os>>, &Arc<Pins>),
-    ) -> Result<Group> {
+    ) -> Result<Route> {
         let memory = self.memory(member)?;
         let is_heap = member.strategy == Strategy::Heap;
-        if !(1..=if is_heap { 256 } else { 1 }).contains(&member.shards) {
+        if !(1..=if is_heap { 256 } else { 1 }).contains(&member.shards.unwrap_or(1)) {
             return Err(Error::invalid(
                 "a heap has from 1 to 256 shards, and other members have 1",
             ));
@@ -131,37 +124,45 @@ impl PoolBuilder {
             alignment: GRANULE,
             largest_alignment: LARGEST_ALIGNMENT,
         };
-        let part = |shape, page, dedicated| Part {
-            shape,
+        let shard = |kind, policy, page| Shard {
+            kind,
             notification: notification.clone(),
             pins: pins.clone(),
-            group,
-            page,
-            dedicated,
-            memory: memory.clone(),
-            site: self.site.clone(),
-            slabs: Mutex::default(),
+            backing: Backing::new((memory.clone(), self.site.clone()), account, policy, page),
             notes: Default::default(),
         };
-        if let Strategy::Fixed { size, alignment, count } = member.strategy {
+        let spreads = is_heap && member.shards.is_none() && member.slabs.is_none();
+        let is_tight = is_heap
+            && page
+                .is_some_and(|page| (PAGES_TO_SPARE_ONE * page..u64::MAX).contains(&self.budget));
+        let lanes = match member.strategy {
+            Strategy::Direct => 0,
+            _ => member.shards.unwrap_or(if spreads { SPREAD } else { 1 }),
+        };
+        let shards = if let Strategy::Fixed { size, alignment, count } = member.strategy {
             if member.slabs.is_some() {
                 return Err(Error::invalid("a fixed pool has one slab, and takes no slab policy"));
             }
-            let (blocks, stride) = blocks(size, alignment, count)?;
-            capabilities.largest = capabilities.largest.min(stride);
-            capabilities.alignment = alignment.max(GRANULE);
-            capabilities.largest_alignment = capabilities.alignment;
-            let parts = [part(Shape::blocks(blocks, stride), None, false)].into();
-            return Ok(Group { capabilities, policy, parts, shards: 1, apart: AtomicU64::new(0) });
-        }
-        let shards = if is_heap { member.shards } else { 0 };
-        let tight =
-            page.is_some_and(|page| (PAGES_TO_SPARE_ONE * page..u64::MAX).contains(&self.budget));
-        let apart = if is_heap && tight { SMALL } else { 0 };
-        let heaps = (0..shards << u32::from(apart != 0))
-            .map(|_| part(Shape::heap(false, tight), page, false));
-        let parts = heaps.chain([part(Shape::heap(true, false), None, true)]).collect();
-        Ok(Group { capabilities, policy, parts, shards, apart: AtomicU64::new(apart) })
+            let (blocks, size) = blocks(size, alignment, count)?;
+            let block = Want { size, alignment: alignment.max(GRANULE) };
+            capabilities.largest = capabilities.largest.min(size);
+            (capabilities.alignment, capabilities.largest_alignment) =
+                (block.alignment, block.alignment);
+            let fixed = Arc::new(Fixed::new(blocks, block, notification.clone()));
+            [shard(Kind::Fixed(fixed), policy, None)].into()
+        } else {
+            let heap = |_| shard(Kind::Heap(Heap::growing(is_tight)), policy, page);
+            let direct = shard(Kind::Direct(Direct::default()), policy.smallest(0), None);
+            (0..lanes << u32::from(is_tight)).map(heap).chain([direct]).collect()
+        };
+        Ok(Route {
+            capabilities,
+            shards,
+            lanes,
+            deals: member.shards.is_some() && lanes > 1,
+            spreads: AtomicBool::new(spreads),
+            apart: AtomicU64::new(if is_tight { SMALL } else { 0 }),
+        })
     }
 
     fn memory(&self, member: &Member) -> Result<Arc<dyn Memory>> {

@@ -3,12 +3,13 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::blocking::Turn;
-use super::part::{Blocks, Shape};
-use super::shrink::is_timeout;
-use super::{Core, Device, Footprint, Part, PoolBuilder, Requester};
+use super::allocator::Fixed;
+use super::shard::Kind;
+use super::trim::is_timeout;
+use super::{Core, Device, Footprint, Lane, PoolBuilder, Requester, Standing};
 use crate::sync::dispatcher;
 use crate::sync::shim::Ordering::Relaxed;
+use crate::timeline::{Reach, Table};
 use crate::{Capabilities, Deadline, Error, ErrorKind, Frontier, Notification, Os, Outcome};
 use crate::{Request, Reservation, Result, Stats};
 
@@ -24,7 +25,7 @@ use crate::{Request, Reservation, Result, Stats};
 pub struct Pool {
     pub(crate) core: Arc<Core>,
     /// The first member, if it is fixed. Here its stacks are four dependent loads closer.
-    first: Option<Arc<Blocks>>,
+    first: Option<Arc<Fixed>>,
     _closer: Arc<Closer>,
 }
 
@@ -56,10 +57,11 @@ impl Pool {
 
     pub(super) fn from_core(core: Core) -> Self {
         let core = Arc::new(core);
-        let first = core.parts().next().and_then(|part| match &part.shape {
-            Shape::Blocks(blocks) => Some(blocks.clone()),
-            Shape::Heap(_) => None,
-        });
+        core.site.add_pool(&core);
+        let first = match &core.routes.first().shards[0].kind {
+            Kind::Fixed(fixed) => Some(fixed.clone()),
+            _ => None,
+        };
         Self { _closer: Arc::new(Closer(Some(core.clone()))), first, core }
     }
 
@@ -79,9 +81,8 @@ impl Pool {
         requester: &Frontier,
     ) -> Result<Outcome<Reservation<'_>>> {
         let request = request.into();
-        if let Some(blocks) = &self.first
-            && let Some(part) = self.core.first_route(&request)
-            && let Some(block) = take_block(part, blocks, requester)
+        if let Some(fixed) = &self.first
+            && let Some(block) = self.core.acquire_block(fixed, &request, requester)
         {
             return Ok(Outcome::Reused(block));
         }
@@ -90,14 +91,8 @@ impl Pool {
 
     #[cold]
     fn search(&self, request: Request, known: &Frontier) -> Result<Outcome<Reservation<'_>>> {
-        if let Some(part) = self.core.plain_route(&request, 0)
-            && let Shape::Blocks(blocks) = &part.shape
-            && let Some(block) = take_block(part, blocks, known)
-        {
-            return Ok(Outcome::Reused(block));
-        }
-        let who = Requester { known, queue: None, lane: 0 };
-        Ok(self.core.attempt(&request, 1, who, &Turn::default())?.outcome)
+        let who = Requester { known, queue: None, lane: Lane::FIRST };
+        Ok(self.core.attempt(&request, 1, who, Standing::default())?.outcome)
     }
 
     /// Waits until there is room, or the request's deadline passes. The result needs no wait.
@@ -112,8 +107,9 @@ impl Pool {
         request: impl Into<Request>,
         requester: &Frontier,
     ) -> Result<Reservation<'_>> {
-        let (request, who) = (request.into(), Requester { known: requester, queue: None, lane: 0 });
-        self.core.block(&request, |turn| self.core.try_ready(&request, who, turn))
+        let request = request.into();
+        let who = Requester { known: requester, queue: None, lane: Lane::FIRST };
+        self.core.block(&request, None, |standing| self.core.try_ready(&request, who, standing))
     }
 
     /// What a request would really take, by the arithmetic that [`acquire`](Self::acquire) uses.
@@ -122,17 +118,21 @@ impl Pool {
     ///
     /// As for `acquire`, if the request can never succeed.
     pub fn conform(&self, request: impl Into<Request>) -> Result<Footprint> {
-        Ok(match self.core.route(&request.into(), 0)? {
-            Some(at) => {
-                Footprint { size: at.want.size, alignment: at.want.alignment, commit: at.commit }
-            }
-            None => Footprint { size: 0, alignment: 1, commit: 0 },
-        })
+        Ok(
+            match self.core.routes.target(&request.into(), Lane::FIRST, self.core.budget.limit())? {
+                Some(at) => Footprint {
+                    size: at.want.size,
+                    alignment: at.want.alignment,
+                    commit: at.commit,
+                },
+                None => Footprint { size: 0, alignment: 1, commit: 0 },
+            },
+        )
     }
 
     /// The requests that each member takes, in the order that they are tried.
     pub fn capabilities(&self) -> impl Iterator<Item = Capabilities> {
-        self.core.groups.iter().map(|group| group.capabilities)
+        self.core.routes.iter().map(|route| route.capabilities)
     }
 
     /// Commits memory to the first member ahead of need, until the pool holds at least `bytes`.
@@ -153,7 +153,7 @@ impl Pool {
     ///
     /// Whatever the backend reports. Memory that it would not take is quarantined.
     pub fn trim(&self, bytes: u64) -> Result<()> {
-        let trimmed = self.core.trim(&mut self.core.ledger.0.lock(), bytes).1;
+        let trimmed = self.core.trim(&mut self.core.budget.ledger(), bytes).1;
         trimmed.and(self.core.cells.get().map_or(Ok(()), |cells| cells.trim(bytes)))
     }
 
@@ -164,7 +164,7 @@ impl Pool {
     /// [`TooLarge`](ErrorKind::TooLarge) if the pool still holds more than `bytes` after the trim,
     /// or those of [`trim`](Self::trim). The budget then stays as it was.
     pub fn set_budget(&self, bytes: u64) -> Result<()> {
-        let mut ledger = self.core.ledger.0.lock();
+        let mut ledger = self.core.budget.ledger();
         if ledger.committed > bytes {
             self.core.trim(&mut ledger, bytes).1?;
         }
@@ -173,7 +173,7 @@ impl Pool {
                 format!("the pool cannot get below {} bytes, so not to {bytes}", ledger.committed);
             return Err(Error::new(ErrorKind::TooLarge, text));
         }
-        self.core.budget.store(bytes, Relaxed);
+        self.core.budget.set_limit(&mut ledger, bytes);
         self.core.notification.signal();
         Ok(())
     }
@@ -205,16 +205,20 @@ impl Pool {
     /// Likewise: the heaps' free bytes that have completed. It visits each that is not yet merged.
     #[doc(hidden)]
     pub fn peek_idle_bytes(&self) -> u64 {
-        self.core.parts().map(|part| part.completed()).sum()
+        let nothing = Frontier::new();
+        self.core
+            .shards()
+            .map(|shard| shard.allocator().within(&Reach::new(&nothing, &Table)))
+            .sum()
     }
 
     /// `rest` runs under the ledger, so that no growth or trim comes between the two halves.
     fn with_counters(&self, rest: impl FnOnce() -> Stats) -> Stats {
-        let (ledger, tally) = (self.core.ledger.0.lock(), &self.core.tally);
+        let (ledger, tally) = (self.core.budget.ledger(), &self.core.tally);
         Stats {
             committed_bytes: ledger.committed,
             peak_committed_bytes: ledger.peak,
-            budget: self.core.budget(),
+            budget: self.core.budget.shown(),
             slabs: ledger.slabs(),
             commits: ledger.commits,
             decommits: ledger.decommits,
@@ -232,19 +236,11 @@ impl Pool {
     }
 }
 
-/// The steady path of `acquire`. `blocks` are those of `part`.
-#[inline(always)]
-fn take_block<'p>(part: &'p Part, blocks: &Blocks, known: &Frontier) -> Option<Reservation<'p>> {
-    let (index, birth) = blocks.fixed.take_known(known)?;
-    // SAFETY: the part has just handed out the block.
-    Some(unsafe { Reservation::born_at(part, index, blocks.address(index), blocks.stride, birth) })
-}
-
 impl fmt::Debug for Pool {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Pool")
             .field("backend", &self.core.backend)
-            .field("budget", &self.core.budget())
+            .field("budget", &self.core.budget.shown())
             .finish_non_exhaustive()
     }
 }

@@ -72,13 +72,20 @@ pub struct Member {
     pub(super) properties: Properties,
     pub(super) memory: Option<Arc<dyn Memory>>,
     pub(super) slabs: Option<SlabPolicy>,
-    pub(super) shards: u32,
+    pub(super) shards: Option<u32>,
 }
 
 impl Member {
     fn new(strategy: Strategy) -> Self {
         let sizes = (0, u64::MAX);
-        Self { strategy, sizes, properties: Properties::ANY, memory: None, slabs: None, shards: 1 }
+        Self {
+            strategy,
+            sizes,
+            properties: Properties::ANY,
+            memory: None,
+            slabs: None,
+            shards: None,
+        }
     }
 
     /// Ranges of any size. It grows one virtual range page by page where the backend can, and
@@ -132,7 +139,10 @@ impl Member {
     /// Splits a heap into 1 to 256 shards, each with its own lock, and deals the pool's queues out
     /// to them in turn. Threads on different shards do not slow each other down. The price is
     /// memory: a queue grows its own shard, up to the budget, before it looks in the others.
+    ///
+    /// By default all queues start in one shard, and one moves to another only when threads keep
+    /// meeting at its lock. `shards(1)` rules that out.
     pub fn shards(self, shards: u32) -> Self {
-        Self { shards, ..self }
+        Self { shards: Some(shards), ..self }
     }
 }

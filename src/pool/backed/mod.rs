@@ -1,92 +1,96 @@
 //! The pool that a backend feeds.
 //!
-//! A pool is a set of *groups*, one for each [`Member`] it was built with, under one budget. A group
-//! is one or more *parts*: a heap for each shard and one for dedicated slabs, or a fixed pool.
+//! A pool has one *route* for each [`Member`] that it was built with, under one budget. A route leads
+//! to one or more *shards*. A shard is an *allocator* (heap, direct or fixed) over a *backing* (slabs
+//! or pages).
 //!
-//! Whatever changes the committed bytes holds the *ledger* from its check of the budget until the
-//! driver has answered (promise 3). A request takes that lock only after it has found no room, and
-//! no heap's lock is held across a driver call.
+//! | file | job |
+//! |---|---|
+//! | `fast` | A queue's allocation and free, when the memory is there |
+//! | `stages` | One try at any other request |
+//! | `blocking`, `line` | Tries repeated until one succeeds; whom to wake for the next |
+//! | `route`, `shard`, `allocator`, `backing`, `budget` | What those work on |
+//! | `trim` | Giving memory back, and closing |
+//!
+//! # Lock order
+//!
+//! 1. The budget's ledger. Whatever changes the committed bytes holds it from the check of the budget
+//!    until the driver has answered (promise 3). A request takes it only after it has found no room.
+//! 2. The recorder, or a queue's epochs. Those are held across calls to that queue's stream.
+//! 3. One heap, never across a driver call. A release only tries for it (promise 6).
+//! 4. One of a queue's known frontier, the line and a backing's slabs.
+//! 5. A timeline's slot.
 
-mod attempt;
+mod allocation;
+mod allocator;
+mod backing;
 mod blocking;
+mod budget;
 mod builder;
 mod device;
-mod future;
-mod group;
-mod growth;
+mod fast;
 mod handle;
-mod lease;
-mod ledger;
+mod line;
 mod member;
-mod part;
-mod shrink;
+mod route;
+mod shard;
 mod site;
+mod stages;
 mod store;
 mod trace;
+mod trim;
 
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-pub use attempt::{Answer, Requester};
-pub use blocking::{Refusal, Turn};
+pub use allocation::Allocation;
+pub use blocking::Wait;
 pub use builder::PoolBuilder;
 pub use device::Device;
-pub use group::Footprint;
+pub use fast::{Client, Contention};
 pub use handle::Pool;
-pub use lease::Lease;
+pub use line::{Bell, Standing};
 pub use member::{Member, SlabPolicy};
-pub use part::Part;
+pub use route::{Footprint, Lane};
+pub use shard::Shard;
 pub use site::Site;
+pub use stages::{Answer, Refusal, Requester};
 pub use trace::Recording;
 
 use super::{Outcomes, Survey};
 use crate::backend::Backend;
+use crate::range::Pending;
 use crate::sync::shim::Ordering::Relaxed;
-use crate::sync::shim::{AtomicU32, AtomicU64, Mutex, Padded};
-use crate::sync::{Dispatcher, Notification, Os, Pins};
-use crate::timeline::Tally;
-use crate::{Error, ErrorKind, Result};
+use crate::sync::shim::{AtomicU32, Mutex};
+use crate::sync::{Notification, Os, Pins};
+use crate::timeline::{Table, Tally};
+use crate::{Error, ErrorKind, Properties, Request, Result};
 
-/// What every address and size is a multiple of.
-const GRANULE: u64 = 256;
-
-/// The bits of a pool's state. Either keeps requests off the steady path.
+// The bits of a pool's state. Each keeps requests off the fast path.
 const CLOSED: u32 = 1;
 const RECORDING: u32 = 2;
+/// The pool is fair, and somebody stands in line. A request that misses this overtakes once.
+const QUEUED: u32 = 4;
 
 /// What the handles of a pool, its queues and its tear-down share.
 pub struct Core {
     pub backend: Arc<dyn Backend>,
     pub site: Arc<Site>,
-    groups: Box<[group::Group]>,
+    routes: route::Routes,
+    state: AtomicU32,
+    budget: budget::Budget,
     pub notification: Arc<Notification<Os>>,
     pins: Arc<Pins>,
-    /// Written under the ledger. `u64::MAX` means none.
-    budget: AtomicU64,
-    state: AtomicU32,
     timeout: Option<Duration>,
-    line: blocking::Line,
-    /// Counts queues, to spread them over shards.
-    queues: AtomicU64,
-    ledger: Padded<Mutex<ledger::Ledger>>,
+    line: line::Line,
     outcomes: Outcomes,
     pub tally: Tally,
-    /// Waits for the requests that have no thread: futures and parked queues.
-    pub dispatcher: Arc<Dispatcher>,
     /// Pinned memory for the handles of transient buffers.
     cells: OnceLock<Pool>,
     recorder: Mutex<Option<Box<trace::Recorder>>>,
 }
 
 impl Core {
-    fn parts(&self) -> impl Iterator<Item = &Part> {
-        self.groups.iter().flat_map(|group| &group.parts)
-    }
-
-    fn budget(&self) -> Option<u64> {
-        Some(self.budget.load(Relaxed)).filter(|&budget| budget != u64::MAX)
-    }
-
     fn check_open(&self) -> Result<()> {
         match self.state.load(Relaxed) & CLOSED != 0 {
             true => Err(Error::fixed(ErrorKind::Closed, "the pool is closed")),
@@ -94,26 +98,54 @@ impl Core {
         }
     }
 
-    /// Whether a request may take what it finds without further ado.
-    #[inline]
-    fn is_calm(&self) -> bool {
-        self.state.load(Relaxed) == 0 && self.line.is_empty()
+    fn shards(&self) -> impl Iterator<Item = &Shard> {
+        self.routes.iter().flat_map(|route| &route.shards)
     }
 
     fn survey(&self) -> Survey {
         let mut survey = Survey::default();
-        self.parts().for_each(|part| part.survey(&mut survey));
+        self.shards().for_each(|shard| shard.allocator().survey(&mut survey));
         survey
     }
 
-    /// The number by which a new queue picks its shard.
-    pub fn next_lane(&self) -> u32 {
-        self.queues.fetch_add(1, Relaxed) as u32
+    /// What all the free memory waits for, once what has completed is filed.
+    fn pending(&self) -> Vec<Pending> {
+        let mut pending = Vec::new();
+        self.shards().for_each(|shard| shard.allocator().pending(&mut pending, true));
+        pending
+    }
+
+    /// Closes the epochs that this memory waits for, and asks the driver how far they are.
+    fn poll_all(&self, pending: &[Pending]) {
+        for Pending { next, last, .. } in pending {
+            if let Some(driver) = Table::driver(next.timeline()) {
+                driver.nudge(*last, true, &self.tally);
+                driver.poll();
+            }
+        }
+    }
+
+    /// Has the notification signalled when any of these points completes or fails.
+    fn arm(&self, pending: &[Pending]) {
+        for Pending { next, .. } in pending {
+            let Some(slot) = Table::slot(next.timeline()) else { continue };
+            slot.watch(next.epoch(), &self.notification);
+            if let Some(driver) = slot.driver() {
+                driver.arm(next.epoch(), &self.tally);
+            }
+        }
     }
 
     /// What each member obtains its slabs or pages from.
     #[cfg(any(feature = "cuda", feature = "hip"))]
     pub fn memories(&self) -> impl Iterator<Item = &Arc<dyn crate::backend::Memory>> {
-        self.groups.iter().map(|group| &group.parts[0].memory)
+        self.routes.iter().map(|route| &route.shards[0].backing.memory)
+    }
+
+    /// The size and the kind of memory that a request gets. An error means that it never does.
+    pub fn describe(&self, request: &Request) -> Result<(u64, Properties)> {
+        self.check_open()?;
+        let target = self.routes.target(request, Lane::FIRST, self.budget.limit())?;
+        Ok(target.map_or((0, Properties::ANY), |at| (at.want.size, at.route.properties())))
     }
 }

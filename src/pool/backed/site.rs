@@ -1,11 +1,11 @@
-//! What all the pools of one device share: who owns which address.
+//! What all the pools of one device share: who owns which address, and which pools there are.
 
 use std::any::Any;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
-use super::Part;
+use super::Core;
 use crate::Result;
 use crate::backend::{Backend, Slab};
 use crate::sync::shim::{AtomicU64, Mutex};
@@ -17,6 +17,8 @@ pub struct Site {
     pub raw: Registry<dyn Any + Send + Sync>,
     /// Foreign pointers that have been freed, and are waiting for their frontier.
     pub foreign: Mutex<BTreeSet<u64>>,
+    /// A pool that the driver refuses takes back the others' idle memory.
+    pools: Mutex<Vec<Weak<Core>>>,
     /// Counts transient buffers.
     pub generations: AtomicU64,
     slabs: Mutex<Slabs>,
@@ -36,6 +38,7 @@ impl Site {
             backend,
             raw: Registry::default(),
             foreign: Mutex::default(),
+            pools: Mutex::default(),
             generations: AtomicU64::default(),
             slabs: Mutex::default(),
             table: Published::default(),
@@ -55,6 +58,16 @@ impl Site {
         })
     }
 
+    pub(super) fn add_pool(&self, pool: &Arc<Core>) {
+        let mut pools = self.pools.lock();
+        pools.retain(|other| other.strong_count() > 0);
+        pools.push(Arc::downgrade(pool));
+    }
+
+    pub(super) fn pools(&self) -> Vec<Arc<Core>> {
+        self.pools.lock().iter().filter_map(Weak::upgrade).collect()
+    }
+
     pub(super) fn list(&self, slab: &Slab) {
         if let Some(start) = slab.address() {
             self.change(|slabs| _ = slabs.ends.insert(start, start.saturating_add(slab.size())));
@@ -70,29 +83,11 @@ impl Site {
     }
 
     /// A slab is unlisted first, since the driver may give its addresses to anybody at once.
-    fn give_back(&self, slab: Slab, call: impl FnOnce() -> Result<()>) -> Result<()> {
+    pub(super) fn give_back(&self, slab: Slab, call: impl FnOnce() -> Result<()>) -> Result<()> {
         if let Some(start) = slab.address() {
             self.change(|slabs| _ = slabs.ends.remove(&start));
         }
         call().inspect_err(|_| self.list(&slab))
-    }
-}
-
-impl Part {
-    /// # Safety
-    ///
-    /// As for [`Memory::release`](crate::backend::Memory::release).
-    pub(super) unsafe fn release_slab(&self, slab: Slab) -> Result<()> {
-        // SAFETY: the caller's.
-        self.site.give_back(slab, || unsafe { self.memory.release(slab) })
-    }
-
-    /// # Safety
-    ///
-    /// As for [`Memory::unreserve`](crate::backend::Memory::unreserve).
-    pub(super) unsafe fn unreserve(&self, range: Slab) -> Result<()> {
-        // SAFETY: the caller's.
-        self.site.give_back(range, || unsafe { self.memory.unreserve(range) })
     }
 }
 

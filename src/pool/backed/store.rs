@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::pool::{Cells, Death};
-use crate::range::{BUILT_IN_LISTS, Hot, List, Node, SENTINELS, Store};
+use crate::range::{Bins, Holder, Node, SENTINELS, Store, Watch};
 use crate::sync::Segments;
 use crate::sync::shim::AtomicU32;
 use crate::timeline::{Frontier, Kind, Timeline};
@@ -23,110 +23,120 @@ impl Cells for SharedCells {
     }
 }
 
+/// A bin for each 3% of size.
+type Row = [u32; 32];
+
 pub struct Growing {
     nodes: Vec<Node>,
-    floors: Vec<[u64; 2]>,
-    lists: Vec<List>,
-    hot: Vec<Hot>,
-    /// By timeline id, an index into `hot`, or `u32::MAX`.
-    hot_of: Vec<u32>,
-    /// Dedicated slabs are never reused, so they have no hot lists.
-    reuses: bool,
+    bins: Vec<Bins<Row>>,
+    /// Queues' holders that no watch has now. Their bins are empty.
+    vacant: Vec<Holder>,
+    watches: Vec<Watch>,
+    /// By timeline id, a place in `watches`, or `u32::MAX`.
+    places: Vec<u32>,
     cells: SharedCells,
 }
 
 impl Growing {
-    pub fn new(cells: SharedCells, reuses: bool) -> Self {
-        Self {
-            nodes: vec![Node::BLANK; SENTINELS],
-            floors: vec![[0; 2]; SENTINELS],
-            lists: vec![List::EMPTY; BUILT_IN_LISTS],
-            hot: Vec::new(),
-            hot_of: Vec::new(),
-            reuses,
-            cells,
-        }
+    pub fn new(cells: SharedCells) -> Self {
+        let (bins, vacant, watches, places) = Default::default();
+        Self { nodes: vec![Node::BLANK; SENTINELS], bins, vacant, watches, places, cells }
+    }
+
+    /// With more queues than a holder's number can tell apart, the rest go without.
+    fn new_holder(&mut self) -> Option<Holder> {
+        self.add_bins();
+        let holder = Holder(self.bins.len().try_into().ok()?);
+        holder.is_queue().then(|| self.bins.push(Bins::default())).map(|()| holder)
     }
 }
 
 impl Store for Growing {
-    #[inline]
-    fn nodes(&self) -> &[Node] {
-        &self.nodes
+    type Row = Row;
+
+    #[inline(always)]
+    fn node(&self, index: u32) -> &Node {
+        &self.nodes[index as usize]
     }
 
-    #[inline]
-    fn nodes_mut(&mut self) -> &mut [Node] {
-        &mut self.nodes
+    #[inline(always)]
+    fn node_mut(&mut self, index: u32) -> &mut Node {
+        &mut self.nodes[index as usize]
+    }
+
+    fn node_count(&self) -> u32 {
+        self.nodes.len() as u32
     }
 
     fn add_node(&mut self) -> Option<u32> {
         let index = u32::try_from(self.nodes.len()).ok().filter(|&index| index < u32::MAX)?;
         if self.nodes.len() == self.nodes.capacity() {
             // Doubling would make the unused tail most of the metadata.
-            let more = (self.nodes.len() / 64).max(8);
-            self.nodes.try_reserve_exact(more).ok()?;
-            self.floors.try_reserve_exact(more).ok()?;
+            self.nodes.try_reserve_exact((self.nodes.len() / 64).max(8)).ok()?;
         }
         self.cells.0.0.get_or_grow(index);
         self.cells.0.1.get_or_grow(index);
         self.nodes.push(Node::BLANK);
-        self.floors.push([0; 2]);
         Some(index)
     }
 
-    fn floors(&self) -> &[[u64; 2]] {
-        &self.floors
-    }
-
-    fn floors_mut(&mut self) -> &mut [[u64; 2]] {
-        &mut self.floors
-    }
-
+    #[inline]
     fn death<R>(&self, index: u32, read: impl FnOnce(&Frontier) -> R) -> R {
         // SAFETY: the store is behind the lock, and the range allocator names only free nodes.
         unsafe { self.cells.read(index, read) }
     }
 
+    #[inline]
     fn replace_death(&mut self, index: u32, death: Frontier) -> Frontier {
         // SAFETY: as in `death`.
         unsafe { self.cells.replace(index, death) }
     }
 
-    fn lists(&self) -> &[List] {
-        &self.lists
+    #[inline(always)]
+    fn bins(&self) -> &[Bins<Row>] {
+        &self.bins
     }
 
-    fn lists_mut(&mut self) -> &mut [List] {
-        &mut self.lists
+    #[inline(always)]
+    fn bins_mut(&mut self) -> &mut [Bins<Row>] {
+        &mut self.bins
     }
 
-    fn add_list(&mut self) {
-        self.lists.push(List::EMPTY);
+    fn add_bins(&mut self) {
+        self.bins.resize(self.bins.len().max(Holder::FIRST_QUEUE.0.into()), Bins::default());
     }
 
-    #[inline]
-    fn hot(&self) -> &[Hot] {
-        &self.hot
+    #[inline(always)]
+    fn watches(&self) -> &[Watch] {
+        &self.watches
     }
 
-    #[inline]
-    fn hot_mut(&mut self) -> (&mut [Node], &mut [Hot]) {
-        (&mut self.nodes, &mut self.hot)
+    #[inline(always)]
+    fn watches_mut(&mut self) -> &mut [Watch] {
+        &mut self.watches
     }
 
-    #[inline]
-    fn hot_of(&self, timeline: Timeline) -> Option<u32> {
-        self.hot_of.get(timeline.0 as usize).copied().filter(|&hot| hot != u32::MAX)
+    #[inline(always)]
+    fn watch_of(&self, timeline: Timeline) -> Option<usize> {
+        let place = *self.places.get(timeline.0 as usize)? as usize;
+        (place < self.watches.len()).then_some(place)
     }
 
-    fn add_hot(&mut self, timeline: Timeline) -> Option<u32> {
-        if self.reuses && timeline.kind() == Some(Kind::Queue) && self.hot_of(timeline).is_none() {
-            let id = timeline.0 as usize;
-            self.hot_of.resize(self.hot_of.len().max(id + 1), u32::MAX);
-            self.hot_of[id] = self.hot.len() as u32;
-            self.hot.push(Hot::new(timeline));
+    fn add_watch(&mut self, mut watch: Watch) {
+        if watch.timeline.kind() == Some(Kind::Queue) {
+            watch.holder = self.vacant.pop().or_else(|| self.new_holder()).unwrap_or(watch.holder);
         }
-        self.hot_of(timeline)
+        let id = watch.timeline.0 as usize;
+        self.places.resize(self.places.len().max(id + 1), u32::MAX);
+        self.places[id] = self.watches.len() as u32;
+        self.watches.push(watch);
+    }
+
+    fn remove_watch(&mut self, at: usize) -> bool {
+        let watch = self.watches.swap_remove(at);
+        self.places[watch.timeline.0 as usize] = u32::MAX;
+        self.watches.get(at).inspect(|moved| self.places[moved.timeline.0 as usize] = at as u32);
+        self.vacant.extend(Some(watch.holder).filter(|holder| holder.is_queue()));
+        true
     }
 }

@@ -141,7 +141,7 @@ impl Block {
     /// The caller owns the block.
     pub unsafe fn replace_more(&self, more: Frontier) -> Frontier {
         self.wide.store(!more.points().is_empty(), Relaxed);
-        // SAFETY: the caller's.
+        // SAFETY: only a block's owner touches `more`, and that is the caller.
         unsafe { self.more.replace(more) }
     }
 
@@ -151,7 +151,7 @@ impl Block {
     ///
     /// The caller owns the block.
     pub unsafe fn take_death(&self) -> Frontier {
-        // SAFETY: the caller's.
+        // SAFETY: only a block's owner touches `more`, and that is the caller.
         let more = unsafe { self.replace_more(Frontier::new()) };
         if more.points().is_empty() { self.watch().points().collect() } else { more }
     }

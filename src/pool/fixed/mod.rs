@@ -72,7 +72,7 @@ impl<B: AsRef<[Block]>> Fixed<B> {
     ///
     /// The caller owns them all.
     pub unsafe fn stock(&self) {
-        // SAFETY: the caller's.
+        // SAFETY: the caller owns every block.
         unsafe { self.forget_deaths() };
         for (index, block) in self.blocks.as_ref().iter().enumerate().rev() {
             block.refresh();
@@ -85,7 +85,7 @@ impl<B: AsRef<[Block]>> Fixed<B> {
     /// The caller owns every block.
     pub unsafe fn forget_deaths(&self) {
         for block in self.blocks.as_ref() {
-            // SAFETY: the caller's.
+            // SAFETY: the caller owns this block, with all the others.
             unsafe { block.replace_more(Frontier::new()) };
         }
     }
@@ -155,14 +155,20 @@ impl<B: AsRef<[Block]>> Fixed<B> {
         Some((index, known.timeline().at(epoch)))
     }
 
-    /// The same, on any timeline of `requester`.
+    /// The same, on any timeline of `requester` that has not failed (promise 7).
     #[inline(always)]
-    pub fn take_known(&self, requester: &Frontier) -> Option<(u32, Point)> {
+    pub fn take_known(
+        &self,
+        requester: &Frontier,
+        progress: &impl Progress,
+    ) -> Option<(u32, Point)> {
         if let Some(known) = requester.only() {
-            return self.take_own(known);
+            return if progress.has_failed(known.timeline()) { None } else { self.take_own(known) };
         }
         for &known in requester.points() {
-            if let Some(taken) = self.take_own(known) {
+            if !progress.has_failed(known.timeline())
+                && let Some(taken) = self.take_own(known)
+            {
                 return Some(taken);
             }
         }
@@ -335,9 +341,33 @@ impl<B: AsRef<[Block]>> Fixed<B> {
         })
     }
 
+    /// Files anew the blocks whose two watched points have completed: under a third, or as idle.
+    pub fn sift<P: Platform>(&self, progress: &impl Progress, notification: &Notification<P>) {
+        let (completed, mut moved) = (|timeline| progress.completed(timeline), false);
+        let idle: *const Shelf = &self.shelves.idle.0;
+        for shelf in self.shelves.all().filter(|&shelf| !core::ptr::eq(shelf, idle)) {
+            for side in [0, 1].into_iter().filter(|_| shelf.key().at([0; 2]).points().count() != 1)
+            {
+                while let Some((index, block)) =
+                    self.pop_from(shelf, side, true, &completed, &mut moved)
+                {
+                    // SAFETY: this thread popped the block.
+                    unsafe { block.replace_more(Frontier::new()) };
+                    self.shelve(index, block, Watch::IDLE);
+                    moved = true;
+                }
+            }
+        }
+        if moved {
+            // Another thread may have looked while a block was between two stacks.
+            notification.signal();
+        }
+    }
+
     /// Reports what free blocks wait for. A caller that does this, then searches, and then arms
-    /// these points, is woken for everything that its search did not see.
-    pub fn pending(&self, progress: &impl Progress, mut visit: impl FnMut(Pending)) {
+    /// these points, is woken for everything that its search did not see. `sifts` says that it calls
+    /// [`sift`](Self::sift) before each try.
+    pub fn pending(&self, progress: &impl Progress, sifts: bool, mut visit: impl FnMut(Pending)) {
         let idle: *const Shelf = &self.shelves.idle.0;
         for (shelf, stack) in self.stacks().filter(|&(shelf, _)| !core::ptr::eq(shelf, idle)) {
             self.walk::<()>(shelf, stack, |_, watch, floor| {
@@ -347,6 +377,11 @@ impl<B: AsRef<[Block]>> Fixed<B> {
                 let all = floor.key() != Key::IDLE && floor.points().all(|point| under_way(&point));
                 for next in if all { floor } else { watch }.points().filter(under_way) {
                     visit(Pending { next, last: u64::MAX, bytes: u64::MAX });
+                }
+                // It may wait for a third timeline. Arming a point that has completed brings another
+                // try at once, and that sifts it.
+                if sifts && watch.points().filter(|&at| progress.is_complete(at)).count() == 2 {
+                    visit(Pending { next: watch.0[0], last: 0, bytes: 0 });
                 }
                 if all { ControlFlow::Break(None) } else { ControlFlow::Continue(()) }
             });
@@ -381,10 +416,10 @@ impl<B: AsRef<[Block]>> Fixed<B> {
         progress: &impl Progress,
         survey: &mut Survey,
     ) {
-        let (mut totals, mut handed_out) = (Totals::default(), 0);
+        let mut totals = Totals::default();
         for block in self.blocks.as_ref() {
             let (turns, watch) = (block.turns(), block.watch());
-            handed_out += turns.div_ceil(2);
+            totals.handed_out += turns.div_ceil(2);
             if turns % 2 == 1 {
                 totals.reservations += 1;
                 totals.reserved += stride;
@@ -397,7 +432,7 @@ impl<B: AsRef<[Block]>> Fixed<B> {
                 totals.largest_free = stride;
             }
         }
-        self.pending(progress, |pending| survey.note(pending));
-        survey.add(totals, handed_out);
+        self.pending(progress, false, |pending| survey.note(pending));
+        survey.add(totals);
     }
 }

@@ -56,8 +56,11 @@ fn the_steady_path_takes_the_last_release_if_the_requester_has_reached_it() {
     let (pool, at) = (released(3, |_| (1, 5)), |timeline, epoch| Timeline(timeline).at(epoch));
     assert_eq!([pool.take_own(at(1, 4)), pool.take_own(at(2, 5))], [None; 2]);
     assert_eq!(pool.take_own(at(1, 5)), Some((2, at(1, 5))));
-    assert_eq!(pool.take_known(&at(1, 9).into()), Some((1, at(1, 5))));
-    assert_eq!(pool.take_known(&Frontier::from_iter([at(0, 1), at(1, 5)])), Some((0, at(1, 5))));
+    assert_eq!(pool.take_known(&at(1, 9).into(), &Busy::default()), Some((1, at(1, 5))));
+    assert_eq!(
+        pool.take_known(&Frontier::from_iter([at(0, 1), at(1, 5)]), &Busy::default()),
+        Some((0, at(1, 5)))
+    );
 }
 
 #[test]
@@ -68,7 +71,7 @@ fn a_stack_that_is_out_of_reach_is_ruled_out_from_its_top() {
     assert_eq!(pool.count(&reach, 2), 0);
     assert!(looks.get() < 10, "{looks:?}");
     let mut pending = Vec::new();
-    pool.pending(&Busy::default(), |each| pending.push(each.next));
+    pool.pending(&Busy::default(), false, |each| pending.push(each.next));
     assert_eq!(pending, [Timeline(0).at(10)]);
 }
 
@@ -84,7 +87,7 @@ fn a_request_for_more_blocks_than_there_are_moves_none() {
 fn blocks_that_find_the_table_full_are_still_waited_for_and_found() {
     let count = SHELVES as u32 + 3;
     let (pool, mut pending) = (released(count, |block| (block, 1)), Frontier::new());
-    pool.pending(&Busy::default(), |each| pending.insert(each.next));
+    pool.pending(&Busy::default(), false, |each| pending.insert(each.next));
     assert_eq!(pending.points().len(), count as usize);
     let reach = |timeline: Timeline| u64::from(timeline.0 == count - 2);
     let mut taken = pool.take(1, &reach, &Notification::<Os>::new()).unwrap();

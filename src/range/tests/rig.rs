@@ -1,45 +1,47 @@
 //! A range allocator on plain vectors, with timelines that a test moves.
 
-use super::super::{BUILT_IN_LISTS, Claim, Cursor, Hot, List, Node, Ranges, SENTINELS, Search};
-use super::super::{Store, Want, Work};
-use crate::timeline::{Completed, Frontier, Point, Progress, Timeline};
+use std::cell::Cell;
+use std::rc::Rc;
+
+use super::super::{
+    Bins, Claim, Holder, Node, Ranges, SENTINELS, Search, Store, Want, Watch, Work,
+};
+use crate::timeline::{Completed, Frontier, Point, Reach, Timeline};
 
 pub const UNIT: u64 = 256;
 pub const BASE: u64 = 1 << 32;
 
 pub struct Plain {
     nodes: Vec<Node>,
-    floors: Vec<[u64; 2]>,
     deaths: Vec<Frontier>,
-    lists: Vec<List>,
-    hot: Vec<Hot>,
-    /// Timelines below this have hot lists.
+    bins: Vec<Bins<[u32; 32]>>,
+    watches: Vec<Watch>,
+    /// Timelines below this are queues.
     queues: u32,
+    /// Counts reads of nodes, which is what a search takes time for.
+    pub reads: Cell<u64>,
 }
 
 impl Store for Plain {
-    fn nodes(&self) -> &[Node] {
-        &self.nodes
+    type Row = [u32; 32];
+
+    fn node(&self, index: u32) -> &Node {
+        self.reads.set(self.reads.get() + 1);
+        &self.nodes[index as usize]
     }
 
-    fn nodes_mut(&mut self) -> &mut [Node] {
-        &mut self.nodes
+    fn node_mut(&mut self, index: u32) -> &mut Node {
+        &mut self.nodes[index as usize]
+    }
+
+    fn node_count(&self) -> u32 {
+        self.nodes.len() as u32
     }
 
     fn add_node(&mut self) -> Option<u32> {
-        let index = self.nodes.len();
         self.nodes.push(Node::BLANK);
-        self.floors.push([0; 2]);
         self.deaths.push(Frontier::new());
-        Some(index as u32)
-    }
-
-    fn floors(&self) -> &[[u64; 2]] {
-        &self.floors
-    }
-
-    fn floors_mut(&mut self) -> &mut [[u64; 2]] {
-        &mut self.floors
+        Some(self.node_count() - 1)
     }
 
     fn death<R>(&self, index: u32, read: impl FnOnce(&Frontier) -> R) -> R {
@@ -50,32 +52,36 @@ impl Store for Plain {
         std::mem::replace(&mut self.deaths[index as usize], death)
     }
 
-    fn lists(&self) -> &[List] {
-        &self.lists
+    fn bins(&self) -> &[Bins<Self::Row>] {
+        &self.bins
     }
 
-    fn lists_mut(&mut self) -> &mut [List] {
-        &mut self.lists
+    fn bins_mut(&mut self) -> &mut [Bins<Self::Row>] {
+        &mut self.bins
     }
 
-    fn add_list(&mut self) {
-        self.lists.push(List::EMPTY);
+    fn watches(&self) -> &[Watch] {
+        &self.watches
     }
 
-    fn hot(&self) -> &[Hot] {
-        &self.hot
+    fn watches_mut(&mut self) -> &mut [Watch] {
+        &mut self.watches
     }
 
-    fn hot_mut(&mut self) -> (&mut [Node], &mut [Hot]) {
-        (&mut self.nodes, &mut self.hot)
+    fn watch_of(&self, timeline: Timeline) -> Option<usize> {
+        self.watches.iter().position(|watch| watch.timeline == timeline)
     }
 
-    fn hot_of(&self, timeline: Timeline) -> Option<u32> {
-        Some(timeline.0).filter(|&id| id < self.queues)
+    fn add_watch(&mut self, mut watch: Watch) {
+        if watch.timeline.0 < self.queues {
+            watch.holder = Holder(Holder::FIRST_QUEUE.0 + watch.timeline.0 as u16);
+        }
+        self.watches.push(watch);
     }
 
-    fn add_hot(&mut self, timeline: Timeline) -> Option<u32> {
-        self.hot_of(timeline)
+    fn remove_watch(&mut self, at: usize) -> bool {
+        self.watches.swap_remove(at);
+        true
     }
 }
 
@@ -89,7 +95,7 @@ pub fn units(count: u64) -> Want {
 
 pub struct Rig {
     pub ranges: Ranges<Plain>,
-    pub progress: [Completed; Timeline::OWN as usize],
+    pub progress: Rc<[Completed; Timeline::OWN as usize]>,
 }
 
 impl Rig {
@@ -97,44 +103,42 @@ impl Rig {
     pub fn new(size: u64, queues: u32) -> Self {
         let store = Plain {
             nodes: vec![Node::BLANK; SENTINELS],
-            floors: vec![[0; 2]; SENTINELS],
             deaths: vec![Frontier::new(); SENTINELS],
-            lists: vec![List::EMPTY; BUILT_IN_LISTS],
-            hot: (0..queues).map(|id| Hot::new(Timeline(id))).collect(),
+            bins: vec![Bins::default(); usize::from(Holder::FIRST_QUEUE.0) + queues as usize],
+            watches: Vec::new(),
             queues,
+            reads: Cell::new(0),
         };
-        let mut ranges = Ranges::new(store, UNIT);
+        let mut ranges = Ranges::new(store, UNIT, false);
         ranges.add_slab(BASE, size * UNIT, true);
-        Self { ranges, progress: Default::default() }
-    }
-
-    pub fn search(
-        &mut self,
-        want: Want,
-        known: &[Point],
-        from: Option<Cursor>,
-        mut work: Work,
-    ) -> Search {
-        let known: Frontier = known.iter().copied().collect();
-        let reach = |timeline| self.progress.reach(timeline, known.epoch(timeline));
-        self.ranges.take(want, &reach, from, &self.progress, &mut work)
+        Self { ranges, progress: Rc::default() }
     }
 
     pub fn take(&mut self, want: Want, known: &[Point]) -> Option<Claim> {
-        match self.search(want, known, Some(Cursor::START), Work::UNLIMITED) {
+        let known: Frontier = known.iter().copied().collect();
+        let reach = Reach::new(&known, &*self.progress);
+        match self.ranges.take(want, &reach, None, &mut { Work::UNLIMITED }) {
             Search::Found(claim) => Some(claim),
             _ => None,
         }
     }
 
     /// Where a request goes, in units.
-    pub fn place(&mut self, size: u64, known: &[Point]) -> u64 {
-        (self.take(units(size), known).expect("there is room").address - BASE) / UNIT
+    pub fn place(&mut self, size: u64, known: &[Point]) -> Option<u64> {
+        Some((self.take(units(size), known)?.address - BASE) / UNIT)
+    }
+
+    /// Where the request of queue 0 goes.
+    pub fn place_for_queue(&mut self, size: u64, known: &[Point]) -> Option<u64> {
+        let known: Frontier = known.iter().copied().collect();
+        let reach = Reach::new(&known, &*self.progress).of_queue(Timeline(0));
+        let own = self.ranges.take_own(Timeline(0), 0, size * UNIT);
+        Some((own.or_else(|| self.ranges.take_ordered(size * UNIT, 0, &reach))?.1 - BASE) / UNIT)
     }
 
     pub fn release(&mut self, index: u32, death: &[Point]) {
         self.ranges.store.replace_death(index, death.iter().copied().collect());
-        self.ranges.release(index, &self.progress, &mut { Work::UNLIMITED });
+        self.ranges.release(index, &*self.progress);
     }
 
     /// Fills a slab with these sizes in order, and then frees each that has a frontier.
@@ -149,5 +153,12 @@ impl Rig {
 
     pub fn complete(&self, point: Point) {
         self.progress[point.timeline().0 as usize].advance(point.epoch());
+    }
+
+    /// The nodes that `work` reads.
+    pub fn reads(&mut self, work: impl FnOnce(&mut Self)) -> u64 {
+        self.ranges.store.reads.set(0);
+        work(self);
+        self.ranges.store.reads.get()
     }
 }

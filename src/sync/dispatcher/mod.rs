@@ -14,12 +14,9 @@
 //! device, and a release may post while its device is being torn down.
 
 mod mailbox;
-mod observer;
 mod schedule;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-
-pub use observer::Dispatcher;
 
 use self::mailbox::Mailbox;
 use self::schedule::{Schedule, Work};

@@ -14,6 +14,7 @@ use crate::explore::Scenario;
 mod buffer;
 mod future;
 mod host;
+mod line;
 mod queue;
 mod random;
 mod transient;
@@ -25,6 +26,7 @@ pub fn all() -> impl Iterator<Item = (String, &'static Scenario)> {
         ("queue", queue::SCENARIOS),
         ("buffer", buffer::SCENARIOS),
         ("future", future::SCENARIOS),
+        ("line", line::SCENARIOS),
         ("transient", transient::SCENARIOS),
         ("host", host::SCENARIOS),
     ];

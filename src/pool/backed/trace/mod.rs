@@ -1,6 +1,6 @@
 //! A pool's recording of its own trace.
 //!
-//! The steady paths know nothing of it. While it is on they are closed, as they are in a closed pool,
+//! The fast paths know nothing of it. While it is on they are closed, as they are in a closed pool,
 //! and each reservation that is handed out is marked to leave a note when it is released.
 
 mod notes;
@@ -89,7 +89,7 @@ impl Core {
         if self.is_recording()
             && let Some(recorder) = &mut *self.recorder.lock()
         {
-            self.parts().for_each(|part| recorder.frees(part));
+            self.shards().for_each(|shard| recorder.frees(shard));
             add(recorder);
         }
     }

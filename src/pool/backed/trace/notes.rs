@@ -1,17 +1,17 @@
 //! What a release leaves for the recorder, without waiting or allocating (promise 6).
 //!
-//! 1. The recorder reads a part's notes before it marks one, so a note is on the inbox once at most.
+//! 1. The recorder reads a shard's notes before it marks one, so a note is on the inbox once at most.
 //! 2. A note is pushed before its reservation is released. So a free's row comes ahead of the row of
 //!    whoever gets the memory next.
 
-use super::super::Part;
+use super::super::Shard;
 use crate::pool::Source;
 use crate::sync::shim::Ordering::Relaxed;
 use crate::sync::shim::{AtomicBool, AtomicU32, Mutex};
 use crate::sync::{Inbox, Segments};
 use crate::timeline::{Frontier, Point, Table};
 
-/// One note for each of a part's reservations, by index. The inbox has them one higher.
+/// One note for each of a shard's reservations, by index. The inbox has them one higher.
 #[derive(Default)]
 pub struct Notes {
     inbox: Inbox,
@@ -35,7 +35,7 @@ pub struct Noted {
     pub was_open: bool,
 }
 
-impl Part {
+impl Shard {
     /// Has a reservation leave a note, with room for a frontier of `points`.
     pub(super) fn mark(&self, index: u32, points: usize) {
         let note = self.notes.get_or_init(Box::default).notes.get_or_grow(index);
@@ -77,7 +77,7 @@ impl Part {
         }
     }
 
-    /// What a reservation of this part goes back to.
+    /// What a reservation of this shard goes back to.
     pub fn source(&self, index: u32) -> &dyn Source {
         match self.is_marked(index) {
             // SAFETY: `Noting` is a transparent wrapper.
@@ -87,18 +87,18 @@ impl Part {
     }
 }
 
-/// A part as the source of marked reservations, so that the others have nothing to check.
+/// A shard as the source of marked reservations, so that the others have nothing to check.
 #[repr(transparent)]
-struct Noting(Part);
+struct Noting(Shard);
 
 impl Source for Noting {
     unsafe fn release(&self, index: u32, death: Frontier) {
         self.0.note(index, &death);
-        // SAFETY: the caller's.
+        // SAFETY: the reservation is the wrapped shard's, and the caller gives it up.
         unsafe { self.0.release(index, death) };
     }
 
-    fn part(&self) -> Option<&Part> {
+    fn shard(&self) -> Option<&Shard> {
         Some(&self.0)
     }
 }

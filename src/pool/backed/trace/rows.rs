@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet, VecDeque};
 use std::fmt::{self, Display};
 use std::io::{self, BufWriter, Write};
 
-use super::super::{Part, Requester};
+use super::super::{Requester, Shard};
 use super::writer::Guarded;
 use crate::range::Claim;
 use crate::timeline::{Frontier, Kind, Point, Progress, Table, Timeline};
@@ -48,14 +48,14 @@ pub struct Recorder {
     out: io::Result<BufWriter<Guarded>>,
     rows: u64,
     streams: HashSet<Stream>,
-    /// By the address of the part, and the index in it.
+    /// By the address of the shard, and the index in it.
     live: HashMap<(usize, u32), Live>,
     /// The latest, oldest first.
     events: VecDeque<Event>,
 }
 
-fn key(part: &Part, index: u32) -> (usize, u32) {
-    (std::ptr::from_ref(part).addr(), index)
+fn key(shard: &Shard, index: u32) -> (usize, u32) {
+    (std::ptr::from_ref(shard).addr(), index)
 }
 
 fn open(timeline: Timeline) -> Point {
@@ -88,21 +88,21 @@ impl Recorder {
 
     /// A requester that has only a frontier is taken for the queue whose open epoch that names, or
     /// else for its first timeline.
-    pub fn alloc(&mut self, part: &Part, claim: &Claim, size: u64, who: Requester<'_>) {
+    pub fn alloc(&mut self, shard: &Shard, claim: &Claim, size: u64, who: Requester<'_>) {
         let known = who.known.points();
         let asker = known.iter().find(|&&point| point == open(point.timeline())).or(known.first());
         let stream = Stream(who.queue.or(asker.map(|point| point.timeline())));
         let (id, mut birth) = (self.rows + 1, claim.birth.clone());
         who.queue.into_iter().for_each(|queue| birth.insert(open(queue)));
-        part.mark(claim.index, self.streams.len() + birth.points().len() + UNSEEN);
-        self.live.insert(key(part, claim.index), Live { id, stream, birth });
+        shard.mark(claim.index, self.streams.len() + birth.points().len() + UNSEEN);
+        self.live.insert(key(shard, claim.index), Live { id, stream, birth });
         self.row("alloc", id, size, stream);
     }
 
     /// The format makes no difference between the stream of a free and those of the uses before it.
-    pub(super) fn frees(&mut self, part: &Part) {
-        part.read_notes(|index, death| {
-            let Some(Live { id, stream, birth }) = self.live.remove(&key(part, index)) else {
+    pub(super) fn frees(&mut self, shard: &Shard) {
+        shard.read_notes(|index, death| {
+            let Some(Live { id, stream, birth }) = self.live.remove(&key(shard, index)) else {
                 return;
             };
             // What is left of the birth is implied by the allocation's row.

@@ -1,0 +1,340 @@
+//! The requests that wait, in the order that they came, and which of them to wake (promise 4).
+//!
+//! A release may only signal the pool's notification, and that wakes all who sleep on it. So few do:
+//! the first thread in line, the *watcher*, and the pool's observer while any request has no thread.
+//! The others sleep on bells of their own.
+//!
+//! 1. A request is *stale* if the notification has been signalled since its last try began.
+//! 2. After each signal the watcher tries, or the observer runs. Then, and whenever any request ends a
+//!    try or leaves, the turn is passed on: to the first stale request that the pool may now serve.
+//! 3. Nobody is rung while another is trying, since that one passes the turn on when it has done. A
+//!    future may never be polled, so it holds the others up only while the observer is timing it.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use super::budget::Lack;
+use super::{CLOSED, Core, QUEUED, Refusal};
+use crate::sync::shim::Ordering::Relaxed;
+use crate::sync::shim::{FULL_SIZE, Mutex};
+use crate::sync::{Job, Notification, Os, dispatcher};
+use crate::timeline::{Progress, Slot, Table};
+use crate::tuning::POLL_GRACE;
+use crate::{Deadline, Request, Result};
+
+/// How a request that waits is told to try again.
+#[derive(Clone)]
+pub enum Bell {
+    Thread(Arc<Notification<Os>>),
+    /// The job wakes a future's task.
+    Task(Job),
+    /// The job makes the try, for a queue that is parked until it succeeds.
+    Parked(Job),
+}
+
+/// What a try knows of its place in the line.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Standing {
+    /// The request sleeps if this try fails, so it has to be woken for what changes.
+    pub is_in_line: bool,
+    pub(super) is_watcher: bool,
+    pub(super) has_company: bool,
+    is_first: bool,
+    is_parked: bool,
+}
+
+pub struct Line {
+    is_fair: bool,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    next_ticket: u64,
+    waiters: VecDeque<Waiter>,
+    is_observed: bool,
+    /// When the observer stops waiting for the futures that it has rung.
+    grace: Option<Deadline>,
+}
+
+struct Waiter {
+    ticket: u64,
+    bell: Bell,
+    /// The timeline whose failure ends the request, and its completed epoch when last watched.
+    queue: Option<(&'static Slot, u64)>,
+    /// It has to fail once nothing is pending, however little is free.
+    is_pending_only: bool,
+    activity: Activity,
+    /// It keeps an observation open. Signals are counted only while somebody does, and rule 1 needs
+    /// them all, unless it is the watcher from the start.
+    is_counting: bool,
+    /// The count of signals when its last try began, and the end of that try.
+    seen: Option<u32>,
+    refusal: Refusal,
+    /// As they were before that try.
+    terms: Terms,
+    decommits: u64,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Activity {
+    Asleep,
+    Trying,
+    /// A future that was rung, and has not been polled in time.
+    Overdue,
+}
+
+/// What decides whether a request can ever succeed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Terms {
+    budget: u64,
+    quarantined: u64,
+    is_closed: bool,
+}
+
+/// What the pool has to offer, at most.
+struct Outlook {
+    terms: Terms,
+    free: u64,
+    headroom: u64,
+    decommits: u64,
+}
+
+/// A place in the line. Dropping it leaves.
+pub struct Turn {
+    core: Arc<Core>,
+    ticket: u64,
+}
+
+impl Line {
+    pub fn new(is_fair: bool) -> Self {
+        Self { is_fair, state: Mutex::default() }
+    }
+}
+
+impl State {
+    fn place(&self, ticket: u64) -> usize {
+        self.waiters.partition_point(|waiter| waiter.ticket < ticket)
+    }
+
+    fn watcher(&self) -> Option<usize> {
+        self.waiters.iter().position(|waiter| matches!(waiter.bell, Bell::Thread(_)))
+    }
+
+    fn needs_observer(&self) -> bool {
+        self.waiters.iter().any(|waiter| !matches!(waiter.bell, Bell::Thread(_)))
+    }
+}
+
+impl Waiter {
+    fn ring(&mut self) {
+        self.activity = Activity::Trying;
+        match &self.bell {
+            Bell::Thread(bell) => bell.signal(),
+            Bell::Task(job) | Bell::Parked(job) => job.post(),
+        }
+    }
+
+    /// False only if a try is sure to be refused. `refused` is a try that is not stale.
+    fn has_hope(&self, outlook: &Outlook, refused: Option<Refusal>) -> bool {
+        let Refusal { lack, bytes, shard, .. } = self.refusal;
+        let growth = match lack {
+            Some(Lack::Budget(_)) => outlook.headroom,
+            // Only the driver knows how much it has for the rest.
+            Some(Lack::Driver(_)) => u64::MAX,
+            _ if outlook.decommits != self.decommits => u64::MAX,
+            _ => 0,
+        };
+        let is_answered = refused.is_some_and(|it| it.shard == shard && it.bytes <= bytes);
+        self.is_pending_only || bytes <= outlook.free.saturating_add(growth) && !is_answered
+    }
+}
+
+impl Core {
+    /// Whether a request may try. In a fair pool, one goes out of turn only where waiting for its turn
+    /// could deadlock: it is to wait for nothing but pending memory, or it parks a queue while memory
+    /// is pending behind a gate, which may be its own.
+    pub(super) fn admits(&self, request: &Request, standing: Standing) -> bool {
+        let is_gated =
+            || self.pending().iter().any(|it| Table.waitable(it.next.timeline()) < it.last);
+        standing.is_first
+            || self.state.load(Relaxed) & QUEUED == 0
+            || request.pending_only
+            || standing.is_parked && is_gated()
+    }
+
+    /// Puts a request in line, which then has to try.
+    pub(super) fn join_line(
+        self: &Arc<Self>,
+        request: &Request,
+        bell: Bell,
+        queue: Option<&'static Slot>,
+    ) -> Result<Turn> {
+        let mut line = self.line.state.lock();
+        if !matches!(bell, Bell::Thread(_)) && !line.is_observed {
+            let core = self.clone();
+            dispatcher::spawn(move || core.observe())?;
+            line.is_observed = true;
+        }
+        let is_counting = !matches!(bell, Bell::Thread(_)) || !line.waiters.is_empty();
+        std::mem::forget(is_counting.then(|| self.notification.begin_observe()));
+        let ticket = line.next_ticket;
+        line.next_ticket += 1;
+        line.waiters.push_back(Waiter {
+            ticket,
+            bell,
+            queue: queue.map(|slot| (slot, slot.completed.epoch())),
+            is_pending_only: request.pending_only,
+            activity: Activity::Asleep,
+            is_counting,
+            seen: None,
+            refusal: Refusal::MOMENTARY,
+            terms: Terms { budget: self.budget.limit(), quarantined: 0, is_closed: false },
+            decommits: 0,
+        });
+        if self.line.is_fair {
+            self.state.fetch_or(QUEUED, Relaxed);
+        }
+        Ok(Turn { core: self.clone(), ticket })
+    }
+
+    /// The observer. It has a helper thread for as long as any request in line has none.
+    fn observe(&self) {
+        loop {
+            let token = self.notification.begin_observe();
+            let Some(until) = self.pass_on_in_time() else { return };
+            self.notification.wait_for_token(token, until);
+        }
+    }
+
+    /// Returns when to do so again if no signal comes first.
+    fn pass_on_in_time(&self) -> Option<Deadline> {
+        let mut line = self.line.state.lock();
+        if line.grace.is_some_and(|grace| grace.has_passed::<Os>()) {
+            let rung = line.waiters.iter_mut().filter(|it| it.activity == Activity::Trying);
+            let futures = rung.filter(|waiter| matches!(waiter.bell, Bell::Task(_)));
+            futures.for_each(|waiter| waiter.activity = Activity::Overdue);
+            line.grace = None;
+        } else if FULL_SIZE {
+            line.grace.get_or_insert_with(|| Deadline::after(POLL_GRACE));
+        }
+        drop(line);
+        self.pass_on(true);
+        let mut line = self.line.state.lock();
+        line.is_observed = line.needs_observer();
+        line.is_observed.then(|| line.grace.unwrap_or(Deadline::NEVER))
+    }
+
+    /// Rules 2 and 3. The outlook is taken after the caller has stopped counting as one who tries, so
+    /// whoever it held up is judged by all that has been signalled since.
+    fn pass_on(&self, is_observer: bool) {
+        let outlook = self.outlook();
+        let mut line = self.line.state.lock();
+        let (round, watcher, is_timed) =
+            (Some(self.notification.count()), line.watcher(), line.grace.is_some());
+        let holds_up = |it: &Waiter| {
+            it.activity == Activity::Trying && (is_timed || !matches!(it.bell, Bell::Task(_)))
+        };
+        let fresh =
+            line.waiters.iter().filter(|it| it.activity == Activity::Asleep && it.seen == round);
+        let refused = fresh.map(|it| it.refusal).filter(|it| it.is_general);
+        let refused = refused.min_by_key(|refusal| refusal.bytes);
+        let (mut is_busy, mut is_held_up) = (line.waiters.iter().any(holds_up), false);
+        for (at, waiter) in line.waiters.iter_mut().enumerate() {
+            if waiter.activity != Activity::Asleep || Some(at) == watcher {
+                continue;
+            }
+            let must_know = waiter.terms != outlook.terms
+                || waiter.queue.is_some_and(|(slot, _)| slot.completed.has_failed());
+            let may_try = !self.line.is_fair
+                || at == 0
+                || waiter.is_pending_only
+                || matches!(waiter.bell, Bell::Parked(_));
+            let is_hopeful = may_try && waiter.seen != round && waiter.has_hope(&outlook, refused);
+            if must_know || is_hopeful && !is_busy {
+                (waiter.terms, waiter.decommits) = (outlook.terms, outlook.decommits);
+                waiter.ring();
+                is_busy |= holds_up(waiter);
+            } else {
+                is_held_up |= is_hopeful;
+                // The pool has one watch on a timeline, which any progress may have used up.
+                if let Some((slot, epoch)) = &mut waiter.queue
+                    && std::mem::replace(epoch, slot.completed.epoch()) != *epoch
+                {
+                    slot.watch(u64::MAX, &self.notification);
+                }
+            }
+        }
+        if is_observer && !is_held_up {
+            line.grace = None;
+        }
+    }
+
+    fn outlook(&self) -> Outlook {
+        let (ledger, mut free, mut quarantined) = (self.budget.ledger(), 0, 0);
+        for shard in self.shards() {
+            let bytes = shard.allocator().free_and_quarantined();
+            (free, quarantined) = (free + bytes.0, quarantined + bytes.1);
+        }
+        let is_closed = self.state.load(Relaxed) & CLOSED != 0;
+        let terms = Terms { budget: self.budget.limit(), quarantined, is_closed };
+        Outlook { terms, free, headroom: ledger.headroom(), decommits: ledger.decommits }
+    }
+}
+
+impl Turn {
+    /// Before a try.
+    pub fn begin(&self) -> Standing {
+        let mut line = self.core.line.state.lock();
+        let (at, watcher, count) = (line.place(self.ticket), line.watcher(), line.waiters.len());
+        let waiter = &mut line.waiters[at];
+        waiter.activity = Activity::Trying;
+        waiter.seen = (count > 1 || waiter.is_counting).then(|| self.core.notification.count());
+        Standing {
+            is_in_line: true,
+            is_watcher: watcher == Some(at),
+            has_company: count > 1,
+            is_first: at == 0,
+            is_parked: matches!(waiter.bell, Bell::Parked(_)),
+        }
+    }
+
+    /// After a try that was refused.
+    pub fn end(&self, refusal: Refusal) {
+        let mut line = self.core.line.state.lock();
+        let at = line.place(self.ticket);
+        (line.waiters[at].activity, line.waiters[at].refusal) = (Activity::Asleep, refusal);
+        let is_alone = line.waiters.len() == 1 && line.watcher().is_some();
+        drop(line);
+        if !is_alone {
+            self.core.pass_on(false);
+        }
+    }
+}
+
+impl Drop for Turn {
+    fn drop(&mut self) {
+        let core = &*self.core;
+        let mut line = core.line.state.lock();
+        let (at, watcher) = (line.place(self.ticket), line.watcher());
+        if line.waiters.remove(at).is_some_and(|waiter| waiter.is_counting) {
+            core.notification.end_forgotten_observation();
+        }
+        if let Some(heir) = line.watcher().filter(|_| watcher == Some(at)) {
+            line.waiters[heir].ring();
+        }
+        let is_empty = line.waiters.is_empty();
+        if is_empty && core.line.is_fair {
+            core.state.fetch_and(!QUEUED, Relaxed);
+        }
+        // It may be another's turn now, and an observer with nobody left has to end.
+        let signals = core.line.is_fair || line.is_observed && !line.needs_observer();
+        drop(line);
+        if signals {
+            core.notification.signal();
+        }
+        if !is_empty {
+            core.pass_on(false);
+        }
+    }
+}
