@@ -49,7 +49,7 @@ if [ "$backend" = cuda ]; then
     step "graphs" 120 ./fencepool-gpu graphs
     step "growth" 120 ./fencepool-gpu growth "$growth"
     step "moving pages" 60 ./fencepool-gpu moves
-    [ $# -eq 2 ] || step "out of memory" 120 ./fencepool-gpu full
+    step "out of memory" 120 ./fencepool-gpu full
     step "benchmark of a churn" 180 ./fencepool-gpu churn "$churn"
     for trace in "$traces"/*.csv; do
         step "benchmark of $trace" 180 ./fencepool-gpu trace "$trace"
