@@ -145,14 +145,18 @@ impl Buffer {
 
     /// Gives up this handle at `now`, on a queue other than its home. `ordered` says that `now` is
     /// after the buffer's birth.
+    #[inline(always)]
     pub(crate) fn free_elsewhere(self, now: Point, ordered: bool) {
         let mut this = ManuallyDrop::new(self);
         match this.shared.take() {
             Some(shared) => shared.uses().add_user(now),
             None => {
-                let mut death = Frontier::from(now);
-                death.insert(if ordered { now } else { this.birth });
-                std::mem::take(&mut this.allocation).release(death);
+                let allocation = std::mem::take(&mut this.allocation);
+                // An earlier tenant of this queue's timeline has completed.
+                match if ordered { now } else { this.birth } {
+                    birth if birth.timeline() == now.timeline() => allocation.release_at(now),
+                    birth => allocation.release(Frontier::two(birth, now)),
+                }
             }
         }
     }

@@ -9,7 +9,7 @@ impl Queue {
     ///
     /// It tries, in this order: memory that this queue is ordered after; memory that has completed;
     /// growth within the budget, giving back idle pages first if that makes room; a wait on the
-    /// device; blocking until the request's deadline.
+    /// device; moving free pages together; blocking until the request's deadline.
     ///
     /// While a CUDA or HIP stream is being captured, the memory stays with the graph, whoever began
     /// the capture. One query of the driver finds that out.

@@ -66,6 +66,7 @@ impl Queue {
     }
 
     /// Whether later work is ordered after `point` as things are.
+    #[inline]
     pub(super) fn is_after(&self, point: Point) -> Result<bool> {
         let timeline = point.timeline();
         let reached =

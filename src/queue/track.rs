@@ -122,7 +122,7 @@ impl Track {
     /// Rule 1. A failure fails the queue, since its progress can no longer be seen.
     fn close(&self, state: &mut State, open_next: bool) -> Result<Arc<Closed>> {
         if state.spare.is_empty() {
-            for _ in 0..state.lingering.len() {
+            for _ in 0..state.lingering.len().min(2) {
                 state.lingering.pop_front().into_iter().for_each(|closed| state.recycle(closed));
             }
             self.poll_locked(state);

@@ -24,6 +24,12 @@ pub struct Spot {
 impl<S: Store> Ranges<S> {
     /// Reserves `size` bytes at `spot`, unless there are no nodes for what is left on either side.
     pub(super) fn claim(&mut self, spot: Spot, size: u64) -> Option<Claim> {
+        let (birth, fresh) = (self.birth(spot, size), self.is_fresh(spot, size));
+        Some(Claim { index: self.reserve(spot, size)?, address: spot.address, birth, fresh })
+    }
+
+    /// The join of the frontiers of the `size` bytes at `spot`.
+    pub(super) fn birth(&self, spot: Spot, size: u64) -> Frontier {
         let (mut birth, mut at) = (Frontier::new(), spot.node);
         while self.start(at) < spot.address + size {
             match self.node(at).state {
@@ -33,8 +39,7 @@ impl<S: Store> Ranges<S> {
             }
             at = self.node(at).next;
         }
-        let fresh = self.is_fresh(spot, size);
-        Some(Claim { index: self.reserve(spot, size)?, address: spot.address, birth, fresh })
+        birth
     }
 
     #[inline(always)]
@@ -42,7 +47,7 @@ impl<S: Store> Ranges<S> {
         self.node(spot.node).state == State::Fresh && self.end(spot.node) >= spot.address + size
     }
 
-    /// The same for a requester that needs only the node.
+    /// Reserves for a requester that needs only the node.
     pub(super) fn reserve(&mut self, spot: Spot, size: u64) -> Option<u32> {
         let index = self.carve(spot, size)?;
         self.hand_out(index, size);
@@ -175,8 +180,8 @@ impl<S: Store> Ranges<S> {
         }
         if state == State::Wide {
             let death = self.store.death(index, Frontier::clone);
+            self.mention(upper, &death, true);
             self.store.replace_death(upper, death);
-            self.mention(upper, true);
         }
         upper
     }

@@ -16,7 +16,7 @@ impl<S: Store> Ranges<S> {
     }
 
     /// Gives a node that is in no extent's bins to another holder.
-    #[inline]
+    #[inline(always)]
     pub(super) fn hand_to(&mut self, index: u32, holder: Holder) {
         let old = core::mem::replace(&mut self.node_mut(index).holder, holder);
         match (old.is_queue(), holder.is_queue()) {
@@ -91,6 +91,7 @@ impl<S: Store> Ranges<S> {
 
     /// The first and last node of the extent that `index` is in. It walks both ways at once, so
     /// taking an extent apart costs each node a logarithm at worst.
+    #[inline(always)]
     fn ends(&self, index: u32) -> (u32, u32) {
         let (mut low, mut high) = (index, index);
         loop {
@@ -105,7 +106,17 @@ impl<S: Store> Ranges<S> {
     }
 
     /// Takes the nodes from `first` to `last` out of their extents, which keep the rest.
+    #[inline]
     pub(super) fn detach(&mut self, first: u32, last: u32) {
+        if first == last && !self.node(first).holder.is_queue() {
+            self.leave(first);
+            self.node_mut(first).holder = Holder::NOBODY;
+        } else {
+            self.detach_many(first, last);
+        }
+    }
+
+    fn detach_many(&mut self, first: u32, last: u32) {
         let (low, mut high) = self.ends(first);
         let holders = [self.node(first).holder, self.node(last).holder];
         self.leave(low);

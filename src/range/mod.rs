@@ -29,13 +29,16 @@
 //! | `sweep` | The same in instalments, and merging when nodes run out |
 //! | `carve`, `release` | Cutting a reservation out of fragments, and filing one that comes back |
 //! | `extent`, `bins`, `watch` | The two indexes |
-//! | `pages`, `survey` | What to commit and give back; accounts |
+//! | `pages`, `moves` | What to commit, to give back and to map elsewhere |
+//! | `survey` | The accounts |
 #![forbid(unsafe_code)]
 
 mod bins;
 mod cache;
 mod carve;
 mod extent;
+#[cfg(feature = "std")]
+mod moves;
 mod node;
 #[cfg(feature = "std")]
 mod pages;
@@ -52,6 +55,8 @@ mod watch;
 
 pub use bins::Bins;
 pub use carve::Claim;
+#[cfg(feature = "std")]
+pub use moves::Moving;
 pub use node::{Holder, Node};
 #[cfg(feature = "std")]
 pub use pages::{Plan, Span};

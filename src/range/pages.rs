@@ -127,7 +127,7 @@ impl<S: Store> Ranges<S> {
     }
 
     /// The idle fragments of about `size` bytes or more, the smallest first.
-    fn idle(&self, size: u64) -> impl Iterator<Item = u32> {
+    pub(super) fn idle(&self, size: u64) -> impl Iterator<Item = u32> {
         let [mut one, mut other] =
             [Holder::IDLE, Holder::ABSORBED].map(|holder| self.ascending(holder, size).peekable());
         core::iter::from_fn(move || match (one.peek(), other.peek()) {

@@ -101,6 +101,7 @@ impl<S: Store> Ranges<S> {
     }
 
     /// Puts a node on a watch list, and returns the holder that its frontier alone entitles to it.
+    #[inline]
     fn set_pending(&mut self, index: u32, death: Frontier) -> Holder {
         let points = death.points();
         // It is best watched where it is held back for the queue that is likeliest to want it.
@@ -114,8 +115,8 @@ impl<S: Store> Ranges<S> {
             return watch.holder;
         }
         self.node_mut(index).state = State::Wide;
+        self.mention(index, &death, true);
         self.store.replace_death(index, death);
-        self.mention(index, true);
         Holder::LIMBO
     }
 
@@ -125,8 +126,9 @@ impl<S: Store> Ranges<S> {
         if self.node(index).state == State::Pending {
             return self.node(index).point().into();
         }
-        self.mention(index, false);
-        self.store.replace_death(index, Frontier::new())
+        let death = self.store.replace_death(index, Frontier::new());
+        self.mention(index, &death, false);
+        death
     }
 
     /// Gives a holder a pending fragment that is in no extent, merged with its twins.
@@ -159,6 +161,7 @@ impl<S: Store> Ranges<S> {
         one.state == two.state
             && match one.state {
                 State::Pending => one.point() == two.point(),
+                _ if one.timeline == two.timeline && one.epoch != two.epoch => false,
                 _ => self.store.death(index, |ours| self.store.death(other, |its| ours == its)),
             }
     }

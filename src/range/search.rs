@@ -105,16 +105,24 @@ impl<S: Store> Ranges<S> {
     }
 
     /// A point of a pending fragment that is out of reach.
-    #[inline]
+    #[inline(always)]
     fn blocker<P: Progress>(&self, index: u32, reach: &Reach<'_, P>) -> Option<Point> {
-        let beyond = |point: &Point| !reach.covers(*point);
-        match self.node(index).state {
-            State::Wide => self.store.death(index, |it| it.points().iter().copied().find(beyond)),
-            _ => Some(self.node(index).point()).filter(beyond),
+        // The watched point is the likeliest, and the node has it.
+        let watched = self.node(index).point();
+        if !reach.covers(watched) {
+            return Some(watched);
         }
+        (self.node(index).state == State::Wide).then(|| self.other_blocker(index, reach))?
     }
 
-    #[inline]
+    #[inline(never)]
+    fn other_blocker<P: Progress>(&self, index: u32, reach: &Reach<'_, P>) -> Option<Point> {
+        let watched = self.node(index).timeline;
+        let beyond = |point: &Point| point.timeline() != watched && !reach.covers(*point);
+        self.store.death(index, |death| death.points().iter().copied().find(beyond))
+    }
+
+    #[inline(always)]
     pub(super) fn is_usable<P: Progress>(&self, index: u32, reach: &Reach<'_, P>) -> bool {
         let node = self.node(index);
         node.is_fragment() && (node.is_idle() || self.blocker(index, reach).is_none())
@@ -235,9 +243,14 @@ impl<S: Store> Ranges<S> {
         let padded = want.size + want.alignment.saturating_sub(self.granule);
         let absorbed = if within_extents { Holder::ABSORBED } else { Holder::NOBODY };
         for size in [want.size, padded].into_iter().take(1 + usize::from(padded != want.size)) {
-            for holder in [own, Holder::IDLE, Holder::LIMBO, absorbed] {
+            for holder in [own, Holder::IDLE, absorbed] {
                 self.weigh((holder, size), want, (reach, own), &mut best);
             }
+            if best.is_some() && reach.ordered_queue().is_some_and(|queue| self.resident.is(queue))
+            {
+                continue;
+            }
+            self.weigh((Holder::LIMBO, size), want, (reach, own), &mut best);
             for watch in
                 self.store.watches().iter().filter(|it| it.holder.is_queue() && it.holder != own)
             {

@@ -28,10 +28,14 @@ impl<S: Store> Ranges<S> {
         if size >= LARGE && !watch.cache.is_empty() {
             self.flush(at);
         }
-        let (first, room) = self.fit(holder, size);
+        let good = self.good_fit(holder, size);
         // Another holder may have a better place, and a poor one would waste much.
-        let is_settled = self.sole == holder || self.resident.is_current(queue, waits);
-        if first == NIL || self.spare == NIL || !(is_settled || is_close(room, size)) {
+        if !is_close(good.1, size) && self.sole != holder && !self.resident.is_current(queue, waits)
+        {
+            return None;
+        }
+        let (first, room) = self.improve(holder, size, good);
+        if first == NIL || self.spare == NIL {
             return None;
         }
         if self.by_age && room != size {
@@ -71,7 +75,11 @@ impl<S: Store> Ranges<S> {
     /// One of a queue's extents or of the idle ones, and its size. `NIL` is larger than any.
     #[inline(always)]
     pub(super) fn fit(&self, queue: Holder, size: u64) -> (u32, u64) {
-        let (first, room) = self.good_fit(queue, size);
+        self.improve(queue, size, self.good_fit(queue, size))
+    }
+
+    #[inline(always)]
+    fn improve(&self, queue: Holder, size: u64, (first, room): (u32, u64)) -> (u32, u64) {
         let has_idle = self.bins(Holder::IDLE).is_some_and(|bins| !bins.is_empty());
         if size >= LARGE {
             let is_only = self.node(first).links[BY_SIZE].after == NIL;

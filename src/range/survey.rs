@@ -20,15 +20,21 @@ pub struct Totals {
 }
 
 /// Each is counted where it changes, not derived from the others.
+///
+/// No two that change together are neighbours. The compiler would change such a pair as one vector,
+/// and loading that stalls after a store to either half.
 #[derive(Debug, Default)]
+#[repr(C)]
 pub struct Counts {
     pub handed_out: u64,
-    pub fresh: u64,
     released: u64,
-    reserved: u64,
-    pub idle: u64,
-    pub pending: u64,
     pub quarantined: u64,
+    pub pending: u64,
+    _apart: u64,
+    pub idle: u64,
+    pub fresh: u64,
+    _further_apart: u64,
+    reserved: u64,
 }
 
 impl Counts {
@@ -89,16 +95,12 @@ impl<S: Store> Ranges<S> {
     /// The free bytes that are within `reach`. It moves nothing.
     #[cfg(feature = "std")]
     pub fn within<P: crate::timeline::Progress>(&self, reach: &crate::timeline::Reach<P>) -> u64 {
-        let due = self.store.watches().iter().flat_map(|watch| {
-            let (sentinel, epoch) = (watch.sentinel, reach.on(watch.timeline));
-            let next = move |&at: &u32| self.due(self.later(at), sentinel, epoch);
-            core::iter::successors(self.first_due(sentinel, epoch), next)
-        });
         let cached = self.store.watches().iter().flat_map(|watch| {
             let nodes = watch.cache.nodes().iter().copied();
             nodes.filter(|&index| reach.covers(watch.timeline.at(self.node(index).epoch)))
         });
-        let usable = due.filter(|&index| self.is_usable(index, reach)).chain(cached);
+        let usable =
+            self.all_due(reach).filter(|&index| self.is_usable(index, reach)).chain(cached);
         self.counts.idle + usable.map(|index| self.size(index)).sum::<u64>()
     }
 

@@ -7,7 +7,7 @@
 use super::cache::Cache;
 use super::node::{BY_TIME, Holder, Links, NIL, State};
 use super::{Ranges, Store, Work};
-use crate::timeline::{Point, Progress, Timeline};
+use crate::timeline::{Frontier, Point, Progress, Reach, Timeline};
 use crate::tuning::{GLANCE, IDLE_QUEUES};
 
 /// What waits for one timeline.
@@ -113,8 +113,8 @@ impl<S: Store> Ranges<S> {
     }
 
     /// Counts a wide fragment in or out with the timelines whose lists it is not on.
-    pub(super) fn mention(&mut self, index: u32, is_added: bool) {
-        let death = self.store.replace_death(index, Default::default());
+    #[inline]
+    pub(super) fn mention(&mut self, index: u32, death: &Frontier, is_added: bool) {
         let watched = self.node(index).timeline;
         for point in death.points().iter().filter(|point| point.timeline() != watched) {
             let at = self.store.watch_of(point.timeline());
@@ -128,16 +128,15 @@ impl<S: Store> Ranges<S> {
             watch.earliest = watch.earliest.min(point.epoch());
             watch.latest = watch.latest.max(point.epoch());
         }
-        self.store.replace_death(index, death);
     }
 
     /// Moves a wide fragment to the list of another of its points.
     pub(super) fn rewatch(&mut self, index: u32, point: Point) {
         if let Some(&Watch { sentinel, .. }) = self.watch(point.timeline()) {
-            self.mention(index, false);
-            self.delist(index);
+            let death = self.unwatch(index);
             self.enlist(index, sentinel, point);
-            self.mention(index, true);
+            self.mention(index, &death, true);
+            self.store.replace_death(index, death);
         }
     }
 
@@ -154,6 +153,15 @@ impl<S: Store> Ranges<S> {
     #[inline]
     pub(super) fn first_due(&self, sentinel: u32, epoch: u64) -> Option<u32> {
         (self.start(sentinel) <= epoch).then(|| self.due(self.later(sentinel), sentinel, epoch))?
+    }
+
+    /// The fragments whose watched point is within `reach`.
+    pub(super) fn all_due<P: Progress>(&self, reach: &Reach<'_, P>) -> impl Iterator<Item = u32> {
+        self.store.watches().iter().flat_map(move |watch| {
+            let (sentinel, epoch) = (watch.sentinel, reach.on(watch.timeline));
+            let next = move |&at: &u32| self.due(self.later(at), sentinel, epoch);
+            core::iter::successors(self.first_due(sentinel, epoch), next)
+        })
     }
 
     fn earliest(&self, sentinel: u32) -> u64 {

@@ -79,6 +79,17 @@ impl Frontier {
         Self(Points::One(point))
     }
 
+    /// The frontier of two points on different timelines, whose epochs are not 0.
+    #[cfg(feature = "std")]
+    #[inline(always)]
+    pub(crate) fn two(one: Point, other: Point) -> Self {
+        debug_assert_ne!(one.timeline, other.timeline);
+        Self(Points::Inline(
+            2,
+            if one.timeline < other.timeline { [one, other] } else { [other, one] },
+        ))
+    }
+
     /// The points, in the order of their timelines.
     #[inline]
     pub fn points(&self) -> &[Point] {
@@ -102,7 +113,10 @@ impl Frontier {
     /// The epoch on `timeline`.
     #[inline]
     pub fn epoch(&self, timeline: Timeline) -> u64 {
-        let found = self.position(timeline).ok().and_then(|at| self.points().get(at));
+        let found = match self.points() {
+            few @ ([] | [_] | [_, _] | [_, _, _]) => few.iter().find(|it| it.timeline == timeline),
+            many => self.position(timeline).ok().and_then(|at| many.get(at)),
+        };
         found.map_or(0, |point| point.epoch)
     }
 
@@ -158,6 +172,7 @@ impl Frontier {
     }
 
     /// Keeps the points for which `keep` gives an epoch other than 0, at that epoch.
+    #[inline]
     pub(crate) fn rewrite(&mut self, mut keep: impl FnMut(Point) -> u64) {
         let points = self.points_mut();
         let mut kept = 0;

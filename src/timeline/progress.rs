@@ -85,6 +85,10 @@ pub trait Progress {
     /// Drops the points that have completed, and returns whether one of the rest never will.
     #[inline]
     fn prune_unless_lost(&self, frontier: &mut Frontier) -> bool {
+        let is_under_way = |point: &Point| matches!(self.state(point.timeline()), (false, completed) if completed < point.epoch());
+        if frontier.points().iter().all(is_under_way) {
+            return false;
+        }
         let mut is_lost = false;
         frontier.rewrite(|point| {
             let (has_failed, completed) = self.state(point.timeline());

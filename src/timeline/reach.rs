@@ -72,8 +72,11 @@ impl<'a, P: Progress> Reach<'a, P> {
         self.progress.reach(timeline, self.knows(timeline))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn covers(&self, point: Point) -> bool {
-        point.timeline() == self.queue || point.epoch() <= self.on(point.timeline())
+        let timeline = point.timeline();
+        timeline == self.queue
+            || point.epoch() <= self.knows(timeline) && !self.progress.has_failed(timeline)
+            || self.progress.is_complete(point)
     }
 }

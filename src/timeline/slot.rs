@@ -181,6 +181,7 @@ impl Slot {
         self.publish(u64::MAX, |state| {
             if self.settled() < epoch {
                 state.get_or_insert_default().error = Some(error);
+                super::Table::note_failure();
                 self.completed.fail();
             }
         });

@@ -13,7 +13,7 @@ use std::sync::Arc;
 use super::{Completed, Driver, Frontier, Point, Progress, Slot, Timeline};
 use crate::sync::Segments;
 use crate::sync::shim::Ordering::Relaxed;
-use crate::sync::shim::{AtomicU32, FULL_SIZE, Mutex, Padded, global};
+use crate::sync::shim::{AtomicBool, AtomicU32, FULL_SIZE, Mutex, Padded, global};
 use crate::{Deadline, Error, ErrorKind, Result};
 
 /// How many timelines that have failed and gone are left as they were, with the cause for the events
@@ -60,6 +60,9 @@ struct Tenancy {
 
 global!(SLOTS: Slots = Slots::default());
 
+// It is set ahead of the failure, so whatever shows a thread the failure shows it this too.
+global!(ANY_HAS_FAILED: AtomicBool = AtomicBool::new(false));
+
 #[derive(Clone, Copy, Debug)]
 pub struct Table;
 
@@ -78,6 +81,10 @@ impl Table {
         let slot = SLOTS.slots[kind as usize].get_or_grow((timeline.0 - Timeline::OWN) / 2);
         slot.begin();
         Ok((timeline, slot))
+    }
+
+    pub(super) fn note_failure() {
+        ANY_HAS_FAILED.store(true, Relaxed);
     }
 
     /// Notes that a timeline has lost its last handle. Its work may still be under way.
@@ -167,6 +174,15 @@ impl Progress for Table {
     #[inline]
     fn of(&self, timeline: Timeline) -> Option<&Completed> {
         Self::slot(timeline).map(|slot| &slot.completed)
+    }
+
+    /// The fast paths ask this, so it looks at no slot until some timeline has failed.
+    #[inline]
+    fn has_failed(&self, timeline: Timeline) -> bool {
+        match timeline.kind() {
+            Some(_) if !ANY_HAS_FAILED.load(Relaxed) => false,
+            _ => self.state(timeline).0,
+        }
     }
 
     fn waitable(&self, timeline: Timeline) -> u64 {

@@ -13,6 +13,7 @@ mod fitting;
 mod footprint;
 mod futures;
 mod limits;
+mod moves;
 mod pages;
 mod progress;
 mod properties;

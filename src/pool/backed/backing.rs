@@ -8,8 +8,9 @@ use super::budget::{Charge, Lack, Ledger};
 use super::{Site, SlabPolicy};
 use crate::backend::{Memory, Slab, Unfinished};
 use crate::pool::LARGEST_ALIGNMENT;
-use crate::range::{LARGEST, Span, Want};
+use crate::range::{LARGEST, Moving, Pending, Span, Want};
 use crate::sync::shim::Mutex;
+use crate::timeline::{Progress, Table, Timeline};
 use crate::tuning::{GRANULE, RANGES_IN_BUDGETS, VIRTUAL_RANGE};
 use crate::{Error, ErrorKind, Result};
 
@@ -30,6 +31,8 @@ pub struct Backing {
     pub(super) page: Option<u64>,
     /// By the address that the allocator knows each one at.
     slabs: Mutex<BTreeMap<u64, Slab>>,
+    /// The old places of pages that have moved. Only the ledger's holder changes it.
+    pub(super) retired: Mutex<Vec<Moving>>,
 }
 
 /// Why a pool did not grow.
@@ -62,7 +65,15 @@ impl Backing {
         policy: SlabPolicy,
         page: Option<u64>,
     ) -> Self {
-        Self { memory, site, account, policy, page, slabs: Mutex::default() }
+        Self {
+            memory,
+            site,
+            account,
+            policy,
+            page,
+            slabs: Mutex::default(),
+            retired: Mutex::default(),
+        }
     }
 
     /// The slab that holds an address, and the offset in it.
@@ -100,6 +111,12 @@ impl Backing {
             0 => Err(Lack::Driver(bytes)),
             excess => Err(Lack::Driver(excess)),
         }
+    }
+
+    /// The most that the device could give it besides what it has, if that is known.
+    pub(super) fn spare_capacity(&self, ledger: &Ledger) -> Option<u64> {
+        let capacity = Some(self.memory.capacity()).filter(|&capacity| capacity != u64::MAX)?;
+        Some(capacity.saturating_sub(ledger.held_by(self.account)))
     }
 
     /// Obtains a slab, and gives it back if `place` cannot put it to use at the address it is given.
@@ -207,6 +224,54 @@ impl Backing {
         unsafe { self.memory.decommit(&range, offset) }?;
         ledger.refund(self.account, page);
         Ok(())
+    }
+
+    /// Maps the pages of `from` side by side at `address` too, in one step.
+    ///
+    /// # Safety
+    ///
+    /// They are committed, and the places from `address` on lie in one range and are not.
+    pub(super) unsafe fn remap(&self, from: &[Moving], address: u64) -> Result<(), Unfinished> {
+        let from = from.iter().flat_map(|moving| self.pages(moving.span)).collect::<Vec<_>>();
+        let (range, offset) = self.locate(address).ok_or(NO_METADATA)?;
+        // SAFETY: all the ranges came from this memory, and the caller vouches for the pages.
+        unsafe { self.memory.remap(&from, &range, offset) }
+    }
+
+    /// Removes the old mappings of pages that have moved.
+    ///
+    /// # Safety
+    ///
+    /// The span is retired, and all work on it has completed.
+    pub(super) unsafe fn unmap(&self, span: Span) -> Result<()> {
+        // SAFETY: the range came from this memory, and the caller vouches for the pages.
+        self.pages(span)
+            .try_for_each(|(range, offset)| unsafe { self.memory.unmap(&range, offset) })
+    }
+
+    /// The range of each page in `span`, and its offset there.
+    fn pages(&self, span: Span) -> impl Iterator<Item = (Slab, u64)> + use<> {
+        let located = self.locate(span.start).zip(self.page).into_iter();
+        located.flat_map(move |((range, offset), page)| {
+            (0..span.size / page).map(move |at| (range, offset + at * page))
+        })
+    }
+
+    /// What the retired places wait for, on each timeline that is under way.
+    pub(super) fn retired_on(&self) -> impl Iterator<Item = Pending> + use<> {
+        let mut all = BTreeMap::<Timeline, (u64, u64)>::new();
+        for point in self.retired.lock().iter().flat_map(|moving| moving.death.points()) {
+            let ((has_failed, completed), epoch) = (Table.state(point.timeline()), point.epoch());
+            if !has_failed && completed < epoch {
+                let (first, last) = all.entry(point.timeline()).or_insert((epoch, epoch));
+                (*first, *last) = (epoch.min(*first), epoch.max(*last));
+            }
+        }
+        all.into_iter().map(|(line, (first, last))| Pending {
+            next: line.at(first),
+            last,
+            bytes: 0,
+        })
     }
 
     /// Checks what the backend gave, and lists it for as long as `place` has a use for it.

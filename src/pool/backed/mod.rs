@@ -111,7 +111,7 @@ impl Core {
     /// What all the free memory waits for, once what has completed is filed.
     fn pending(&self) -> Vec<Pending> {
         let mut pending = Vec::new();
-        self.shards().for_each(|shard| shard.allocator().pending(&mut pending, true));
+        self.shards().for_each(|shard| shard.pending(&mut pending, true));
         pending
     }
 

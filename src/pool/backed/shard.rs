@@ -9,7 +9,7 @@ use super::budget::Ledger;
 use super::trace::Notes;
 use crate::Result;
 use crate::pool::Source;
-use crate::range::Want;
+use crate::range::{Pending, Want};
 use crate::sync::{Notification, Os, Pins};
 use crate::timeline::{Frontier, Timeline};
 use crate::tuning::GRANULE;
@@ -56,6 +56,14 @@ impl Shard {
             self.notification.signal();
         }
         growth
+    }
+
+    /// Reports what its free memory waits for, as [`Allocator::pending`] does, and its retired places.
+    pub(super) fn pending(&self, pending: &mut Vec<Pending>, files: bool) {
+        self.allocator().pending(pending, files);
+        if files {
+            pending.extend(self.backing.retired_on());
+        }
     }
 
     /// Gives back idle memory outside `keep`, until the pool holds `goal` bytes at most.

@@ -156,6 +156,7 @@ impl<'pool> Attempt<'pool, '_> {
         if self.request.work.is_capped() {
             return Ok(());
         }
+        self.move_pages()?;
         self.close_every_epoch()?;
         self.grow_after_a_trim()?;
         Ok(self.check_quarantine()?)
@@ -247,6 +248,45 @@ impl<'pool> Attempt<'pool, '_> {
         Ok(())
     }
 
+    /// Gathers free pages from wherever they lie: those that need no wait, or else any that it may
+    /// wait for on the device.
+    fn move_pages(&mut self) -> Stage<'pool> {
+        let (shard, denial) = (self.target.shard, self.denial.clone());
+        let Some((lack @ (Lack::Budget(_) | Lack::Driver(_)), _)) = denial else { return Ok(()) };
+        let waiting = self.request.allows_wait().then(|| self.reach.waiting());
+        self.with_ledger(|this, ledger| {
+            for reach in [this.reach].into_iter().chain(waiting) {
+                // The other shards' idle memory counts, since making room gives it back.
+                let others = this.core.shards().filter(|&other| !std::ptr::eq(other, shard));
+                let spare =
+                    others.map(|it| it.allocator().spare(&it.backing, &(0..0), this.target.commit));
+                let room = match lack {
+                    Lack::Budget(_) => ledger.headroom(),
+                    _ => shard
+                        .backing
+                        .spare_capacity(ledger)
+                        .filter(|&room| room < this.target.commit)
+                        .unwrap_or(0),
+                };
+                let demand = this.target.demand(Some(reach), Effort::Usual);
+                let moved =
+                    shard.allocator().make_way(&shard.backing, &demand, room + spare.sum::<u64>());
+                match moved {
+                    Ok(false) => continue,
+                    Err(Denial::Failed(error)) => return Err(error.into()),
+                    // It has hidden pages for a while, but another try would only do so again.
+                    Err(Denial::Lack(_)) => break,
+                    Ok(true) => this.core.notification.signal(),
+                }
+                this.commit_making_room(ledger, reach)?;
+                this.commit(ledger, reach, Effort::Thorough)?;
+            }
+            Ok(())
+        })?;
+        self.denial = denial;
+        Ok(())
+    }
+
     /// Work in an open epoch may have finished long ago (promise 5).
     fn close_every_epoch(&mut self) -> Stage<'pool> {
         self.core.poll_all(&self.pending);
@@ -328,7 +368,7 @@ impl<'pool> Attempt<'pool, '_> {
     fn note_pending(&mut self) {
         let (files, pending) = (!self.request.work.is_capped(), &mut self.pending);
         pending.clear();
-        let note = |shard: &Shard| shard.allocator().pending(pending, files);
+        let note = |shard: &Shard| shard.pending(pending, files);
         match self.denial {
             Some(_) => self.core.shards().for_each(note),
             None => self.target.siblings().for_each(note),

@@ -13,7 +13,7 @@ use crate::stage::{PAGE, Stage, heap, stall};
 
 pub const SCENARIOS: &[Scenario] = &[
     scenario!(against_a_release).schedules(400),
-    scenario!(against_two_releases).schedules(1200),
+    scenario!(against_two_releases).schedules(4000),
     scenario!(against_progress),
     scenario!(against_close),
     scenario!(its_deadline_races_a_release).reaches(&["served", "timed out"]),

@@ -15,6 +15,7 @@ mod buffer;
 mod future;
 mod host;
 mod line;
+mod moves;
 mod queue;
 mod random;
 mod transient;
@@ -27,6 +28,7 @@ pub fn all() -> impl Iterator<Item = (String, &'static Scenario)> {
         ("buffer", buffer::SCENARIOS),
         ("future", future::SCENARIOS),
         ("line", line::SCENARIOS),
+        ("moves", moves::SCENARIOS),
         ("transient", transient::SCENARIOS),
         ("host", host::SCENARIOS),
     ];

@@ -5,14 +5,14 @@ use std::ops::Range;
 use super::super::backing::{Backing, Denial, NO_METADATA};
 use super::super::budget::{Charge, Ledger};
 use super::super::store::{Growing, SharedCells};
-use super::{Allocator, Demand, Effort, Growth, Pinned};
+use super::{Allocator, Demand, Growth, Pinned};
 use crate::Result;
 use crate::backend::Unfinished;
 use crate::pool::{self, Lookup, Survey};
 use crate::range::{Claim, Pending, Plan, Ranges, Search, Span};
 use crate::sync::{Os, Platform};
 use crate::timeline::{Frontier, Reach, Table};
-use crate::tuning::{GRANULE, RUN};
+use crate::tuning::GRANULE;
 
 pub type Heap = pool::Heap<Growing, SharedCells, <Os as Platform>::Lock>;
 
@@ -42,11 +42,7 @@ impl Heap {
         let Demand { want, commit, effort, .. } = *demand;
         let plan = self.with(&Table, |ranges| {
             let Some(reach) = &demand.reach else { return Some((ranges.hole(commit)?, None)) };
-            let bounds = match effort {
-                Effort::Capped => (RUN, RUN),
-                Effort::Usual => (RUN, usize::MAX),
-                Effort::Thorough => (usize::MAX, usize::MAX),
-            };
+            let bounds = effort.bounds();
             let plan = (ranges.plan(want, page, reach, bounds))
                 .or_else(|| ranges.plan(want, page, reach, (usize::MAX, bounds.1)))?;
             let taken = (plan.bytes == 0).then(|| ranges.take_planned(&plan));
@@ -159,9 +155,25 @@ impl Allocator for Heap {
     }
 
     fn grow(&self, backing: &Backing, ledger: &mut Ledger, demand: &Demand<'_>) -> Growth {
+        if let Err(error) = self.unmap_retired(backing) {
+            return Growth::Denied(Denial::Failed(error), 0..0);
+        }
         match backing.page {
             Some(page) => self.grow_by_pages(backing, ledger, demand, page),
             None => self.grow_by_slab(backing, ledger, demand),
+        }
+    }
+
+    fn make_way(
+        &self,
+        backing: &Backing,
+        demand: &Demand<'_>,
+        headroom: u64,
+    ) -> Result<bool, Denial> {
+        if backing.memory.moves_pages() {
+            self.move_pages(backing, demand, headroom)
+        } else {
+            Ok(false)
         }
     }
 
@@ -177,12 +189,17 @@ impl Allocator for Heap {
         goal: u64,
         keep: &Range<u64>,
     ) -> Result<()> {
+        // A page may be idle at its new place because of work that nobody has yet seen complete.
+        backing
+            .retired_on()
+            .filter_map(|it| Table::driver(it.next.timeline()))
+            .for_each(|it| it.poll());
+        let mut result = self.unmap_retired(backing);
         let withdrawn: Vec<_> = self.with(&Table, |ranges| {
             let spans = spare(ranges, backing, keep, ledger.committed.saturating_sub(goal));
             let withdraw = |span| Some(Span { node: ranges.withdraw(span)?, ..span });
             spans.into_iter().filter_map(withdraw).collect()
         });
-        let mut result = Ok(());
         for span in withdrawn {
             match result {
                 Ok(()) => result = self.give_back(backing, ledger, span),

@@ -4,6 +4,7 @@
 mod direct;
 mod fixed;
 mod heap;
+mod moves;
 
 use std::ops::Range;
 
@@ -16,6 +17,7 @@ use super::budget::Ledger;
 use crate::pool::{Lookup, Survey};
 use crate::range::{Claim, Pending, Search, Want};
 use crate::timeline::{Frontier, Reach, Table};
+use crate::tuning::RUN;
 use crate::{Error, ErrorKind, Result};
 
 /// What an allocator is asked to grow for.
@@ -34,6 +36,17 @@ pub enum Effort {
     Capped,
     Usual,
     Thorough,
+}
+
+impl Effort {
+    /// The holes that a plan weighs, and the fragments beside each.
+    fn bounds(self) -> (usize, usize) {
+        match self {
+            Self::Capped => (RUN, RUN),
+            Self::Usual => (RUN, usize::MAX),
+            Self::Thorough => (usize::MAX, usize::MAX),
+        }
+    }
 }
 
 pub enum Growth {
@@ -86,6 +99,16 @@ pub trait Allocator {
     }
 
     fn grow(&self, backing: &Backing, ledger: &mut Ledger, demand: &Demand<'_>) -> Growth;
+
+    /// Moves free pages so that a growth of `headroom` bytes would serve, and returns whether it did.
+    fn make_way(
+        &self,
+        _backing: &Backing,
+        _demand: &Demand<'_>,
+        _headroom: u64,
+    ) -> Result<bool, Denial> {
+        Ok(false)
+    }
 
     /// The bytes outside `keep` that it could give back, counted up to `enough`.
     fn spare(&self, backing: &Backing, keep: &Range<u64>, enough: u64) -> u64;

@@ -1,0 +1,134 @@
+//! A full pool maps its free pages again, side by side, in place of stalling the host.
+
+use fencepool::backend::sim::{Call, Sim};
+use fencepool::{Buffer, Device, DeviceWait, ErrorKind, Pool, Queue, Result};
+
+use crate::simulated::*;
+
+/// Fills a pool of six pages, and frees every other one on `queue`. Returns the rest.
+fn with_gaps(queue: &Queue) -> Result<Vec<Buffer>> {
+    let pages = (0..6).map(|_| queue.alloc(PAGE)).collect::<Result<Vec<_>>>()?;
+    Ok(pages.into_iter().skip(1).step_by(2).collect())
+}
+
+/// The pages in the log that were committed, moved, unmapped and given back.
+fn pages(sim: &Sim) -> [usize; 4] {
+    let log = sim.take_log();
+    let count = |is: fn(&Call) -> bool| log.iter().filter(|call| is(call)).count();
+    [
+        count(|call| matches!(call, Call::Commit { .. })),
+        count(|call| matches!(call, Call::Remap { .. })),
+        count(|call| matches!(call, Call::Unmap { .. })),
+        count(|call| matches!(call, Call::Decommit { .. })),
+    ]
+}
+
+#[test]
+fn a_queues_own_pending_pages_move_with_no_wait() -> Result<()> {
+    let sim = Sim::new();
+    let [a] = queues(&pool(&sim, 6 * PAGE));
+    let _kept = with_gaps(&a)?;
+    sim.take_log();
+    let _whole = a.alloc(at_once(3 * PAGE))?;
+    let stats = a.pool().stats();
+    assert_eq!((pages(&sim), stats.waits, stats.stalls), ([0, 3, 0, 0], 0, 0));
+    assert_balanced(&sim, a.pool());
+    Ok(())
+}
+
+#[test]
+fn another_queue_waits_on_the_device_for_pages_that_have_moved() -> Result<()> {
+    let sim = Sim::new();
+    let [a, b] = queues(&pool(&sim, 6 * PAGE));
+    let (_kernel, _kept) = (Kernel::on(&a), with_gaps(&a)?);
+    let unordered = b.alloc(at_once(3 * PAGE).device_wait(DeviceWait::Never));
+    assert_error(unordered, ErrorKind::TimedOut, "over budget");
+    let _whole = b.alloc(at_once(3 * PAGE))?;
+    assert!(is_behind_a_kernel(&sim, &b));
+    Ok(())
+}
+
+#[test]
+fn only_the_pages_that_the_budget_has_no_room_for_move() -> Result<()> {
+    let sim = Sim::new();
+    let [a] = queues(&pool(&sim, 8 * PAGE));
+    let _kept = with_gaps(&a)?;
+    sim.take_log();
+    let _whole = a.alloc(at_once(3 * PAGE))?;
+    assert_eq!(pages(&sim), [2, 1, 0, 0]);
+    Ok(())
+}
+
+#[test]
+fn pages_move_when_the_device_is_full() -> Result<()> {
+    let sim = Sim::new();
+    sim.set_capacity(6 * PAGE);
+    let [a] = queues(&builder(&sim).build()?);
+    let _kept = with_gaps(&a)?;
+    a.alloc(at_once(3 * PAGE)).map(drop)
+}
+
+#[test]
+fn an_old_place_is_unmapped_only_once_its_work_has_completed() -> Result<()> {
+    let sim = Sim::new();
+    let pool = pool(&sim, 6 * PAGE);
+    let [a] = queues(&pool);
+    let kept = with_gaps(&a)?;
+    drop((a.alloc(at_once(3 * PAGE))?, kept));
+    pool.trim(0)?;
+    assert_eq!(pages(&sim), [6, 3, 0, 0]);
+    finish(&sim, &a);
+    pool.close(patience())?;
+    assert_eq!((pages(&sim), sim.committed_bytes(), pool.stats().slabs), ([0, 0, 3, 6], 0, 0));
+    Ok(())
+}
+
+#[test]
+fn a_backend_that_cannot_move_pages_waits_for_them() -> Result<()> {
+    let sim = Sim::new();
+    sim.set_moves_pages(false);
+    let [a] = queues(&pool(&sim, 6 * PAGE));
+    let _kept = with_gaps(&a)?;
+    assert_error(a.alloc(at_once(3 * PAGE)), ErrorKind::TimedOut, "over budget");
+    finish(&sim, &a);
+    a.alloc(at_once(3 * PAGE)).map(drop)
+}
+
+#[test]
+fn a_move_that_fails_at_any_call_loses_nothing() -> Result<()> {
+    for failing in 0..6 {
+        let sim = Sim::new();
+        let pool = pool(&sim, 6 * PAGE);
+        let [a] = queues(&pool);
+        let (kept, mut calls) = (with_gaps(&a)?, 0..);
+        sim.set_fault(move |call| {
+            let is_move = matches!(call, Call::Retire { .. } | Call::Remap { .. });
+            (is_move && calls.next() == Some(failing)).then(unplugged)
+        });
+        assert_error(a.alloc(at_once(3 * PAGE)), ErrorKind::Failed, "unplugged");
+        assert_balanced(&sim, &pool);
+        drop((a.alloc(at_once(3 * PAGE))?, kept));
+        finish(&sim, &a);
+        pool.close(patience())?;
+        assert_eq!(sim.committed_bytes(), 0);
+    }
+    Ok(())
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn work_on_the_old_place_comes_ahead_of_the_new_owners() -> Result<()> {
+    let [a, b] = queues(&Pool::builder(&Device::host()).budget(6 * PAGE).build()?);
+    let (all, kernel) =
+        ((0..6).map(|_| a.alloc(PAGE)).collect::<Result<Vec<_>>>()?, Kernel::on(&a));
+    all.iter().try_for_each(|page| a.submit([page], |[bytes]| bytes.fill(1)))?;
+    let kept: Vec<_> = all.into_iter().skip(1).step_by(2).collect();
+    let whole = b.alloc(at_once(3 * PAGE))?;
+    b.submit([&whole], |[bytes]| bytes.iter_mut().step_by(4096).for_each(|byte| *byte += 1))?;
+    drop(kernel);
+    let is_all = |buffer: &Buffer, value| {
+        buffer.read_bytes(patience(), |bytes| bytes.iter().step_by(4096).all(|&it| it == value))
+    };
+    assert!(is_all(&whole, 2)? && is_all(&kept[0], 1)?);
+    Ok(())
+}
