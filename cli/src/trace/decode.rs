@@ -40,6 +40,11 @@ pub(super) fn open<'a>(input: impl Read + 'a) -> Result<(Input<'a>, Format)> {
     if let Some((_, what)) = OTHERS.iter().find(|(magic, _)| head.starts_with(magic)) {
         return Err(Error::input(format!("the file is {what}")));
     }
+    // POSIX's mark, or GNU's, after the first member's name and attributes.
+    let mark = head.get(257..).unwrap_or_default();
+    if mark.starts_with(b"ustar\0") || mark.starts_with(b"ustar  \0") {
+        return Err(Error::input("the file is a tar archive: unpack it first"));
+    }
     let unit: Option<fn([u8; 2]) -> u16> = match head[..] {
         [0x80, 2..=5, ..] => return Ok((input, Format::Snapshot)),
         [0xff, 0xfe, ..] | [1..=255, 0, 1..=255, 0, ..] => Some(u16::from_le_bytes),

@@ -101,11 +101,12 @@ impl<'a> Table<'a> {
         Err(match (nearest, first_text) {
             (Some((_, error)), _) => error,
             (None, Some(position)) => Error::input(format!(
-                "not a trace: expected a PyTorch snapshot or profile, or the CSV header {headers} in the first {} lines",
-                limits::TITLE_LINES
+                "not a trace: expected a PyTorch snapshot or profile, or the CSV header {headers} in the first {} lines. For a snapshot, {}",
+                limits::TITLE_LINES,
+                advice::RECORD
             ))
             .at(position),
-            (None, None) => Error::input(format!("the file is empty: expected the header {headers}")).at(Position::Line(1)),
+            (None, None) => Error::input(format!("the file is empty: expected a PyTorch snapshot or profile, or the CSV header {headers}")).at(Position::Line(1)),
         })
     }
 

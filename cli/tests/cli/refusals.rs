@@ -45,8 +45,11 @@ fn a_malformed_row_is_named_by_its_line() {
 
 #[test]
 fn a_file_that_is_no_trace_is_told_what_it_lacks() {
-    let cases: [(&[u8], &str); 11] = [
-        (b"", "line 1: the file is empty"),
+    let tar = [&b"run.pickle"[..], &[0; 247], b"ustar\0"].concat();
+    let cases: [(&[u8], &str); 14] = [
+        (b"", "line 1: the file is empty: expected a PyTorch snapshot"),
+        (b"step 1: loss 3.2\n", "_dump_snapshot"),
+        (&tar, "tar archive"),
         (b"\xef\xbb\xbf\r\n \r\n", "line 1: the file is empty"),
         (b"\nalloc,a,1,0\n", "line 2: not a trace"),
         (b"title\nop;id;bytes;stream\n", "line 2: the header has no column \"size\""),
@@ -58,7 +61,8 @@ fn a_file_that_is_no_trace_is_told_what_it_lacks() {
             br#"[{}, {"name": "[memory]", "ts": 1, "args": {"Bytes": 8}}]"#,
             "entry 2: the memory event has no whole number for \"Addr\"",
         ),
-        (b"\x80\x04]\x94.", "not a PyTorch memory snapshot"),
+        (b"\x80\x04]Na.", "not a PyTorch memory snapshot"),
+        (b"\x80\x04]\x94.", "the snapshot has no history and no memory"),
         (b"\x80\x04}\x8c\x08segments]s.", "the snapshot has no history"),
     ];
     for (bytes, message) in cases {

@@ -32,6 +32,7 @@ pub(super) fn read(input: Input<'_>, device: Option<&str>, notes: &mut Notes) ->
     // `torch.cuda.memory_snapshot()` returns the segments alone.
     let segments = if objects.is_list(root) { root } else { objects.get(root, "segments") };
     let traces = objects.get(root, "device_traces");
+    let empty_list = objects.is_list(root) && objects.items(root).next().is_none();
     let mut devices = BTreeMap::<i64, Device>::new();
     for (index, entries) in (0..).zip(objects.take_items(traces)) {
         let entries = objects.take_items(entries);
@@ -48,7 +49,7 @@ pub(super) fn read(input: Input<'_>, device: Option<&str>, notes: &mut Notes) ->
     }
     if devices.is_empty() {
         let what = match objects.get(root, "segments") {
-            Value::OTHER => "the pickle is not a PyTorch memory snapshot",
+            Value::OTHER if !empty_list => "the pickle is not a PyTorch memory snapshot",
             _ => {
                 "the snapshot has no history and no memory. It has to come from the process that \
                  uses the GPU, under PyTorch's own allocator"
