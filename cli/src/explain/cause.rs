@@ -9,9 +9,9 @@ pub enum Reason {
     Live,
     /// Enough was free only with what was pending, or cached on other streams.
     Streams,
-    /// Enough was free for its own stream, in pieces.
+    /// Enough was free for its own stream, in pieces that PyTorch could not use.
     Fragmentation,
-    /// The file does not say what was free, or the driver alone had enough.
+    /// The file does not say what was free, or the driver alone had enough for a new segment.
     Unknown,
 }
 
@@ -69,8 +69,13 @@ impl Room {
         self.total() < requested && self.total().saturating_add(self.private) >= requested
     }
 
+    /// Whether one piece, the driver's or the stream's own, was as large as the request.
+    pub(super) fn has_piece(&self, requested: u64) -> bool {
+        self.device.max(self.largest) >= requested
+    }
+
     pub(super) fn judge(&self, requested: u64) -> Reason {
-        if self.device >= requested {
+        if self.device >= segment_for(requested) {
             Reason::Unknown
         } else if self.device.saturating_add(self.own) >= requested {
             Reason::Fragmentation
@@ -79,5 +84,15 @@ impl Room {
         } else {
             Reason::Live
         }
+    }
+}
+
+/// What PyTorch, with its default settings, asks the driver for.
+pub(super) fn segment_for(requested: u64) -> u64 {
+    const MIB: u64 = 1 << 20;
+    match requested {
+        ..=MIB => 2 * MIB,
+        _ if requested < 10 * MIB => 20 * MIB,
+        _ => requested.checked_next_multiple_of(2 * MIB).unwrap_or(u64::MAX),
     }
 }

@@ -31,6 +31,7 @@ impl Explanation<'_> {
             "requested_bytes": failure.requested,
             "cause": self.reason().map(Reason::name),
             "count": self.account.failures,
+            "later_allocations": failure.later,
             "frame": failure.origin.as_ref().map(ToString::to_string),
             "live_bytes": failure.live,
             "reserved_bytes": failure.reserved,

@@ -2,6 +2,7 @@
 
 mod answer;
 mod cause;
+mod failure;
 mod json;
 mod remedy;
 mod words;
@@ -68,6 +69,14 @@ impl<'a> Explanation<'a> {
     /// What was free when the last request failed, if the file says.
     pub fn room(&self) -> Option<Room> {
         Room::at(self.account.failure.as_ref()?, self.account.streams.as_deref()?)
+    }
+
+    /// What PyTorch had reserved then, and what the device had free.
+    fn obtainable(&self) -> Option<u64> {
+        let failure = self.account.failure.as_ref()?;
+        // Under a memory fraction, what the device had free was not the process's to use.
+        let free = failure.device_free.filter(|&it| it < cause::segment_for(failure.requested))?;
+        Some(failure.reserved?.saturating_add(free))
     }
 
     /// Why that request failed.

@@ -5,6 +5,8 @@ use crate::Cause;
 use crate::size::Bytes;
 use crate::trace::{Format, advice};
 
+const LESS: &str = "a smaller batch, lower precision, activation checkpointing, or sharding";
+
 impl Explanation<'_> {
     pub(super) fn advice(&self) -> Vec<String> {
         let (account, reason) = (&self.account, self.reason());
@@ -24,14 +26,19 @@ impl Explanation<'_> {
             }
             Err(error) => format!("What fencepool would need is not known: {error}."),
         }));
-        let possible = account.failure.as_ref().is_some_and(|it| it.requested <= POSSIBLE);
+        let requested = account.failure.as_ref().map_or(0, |failure| failure.requested);
         match reason {
-            Some(Reason::Live) if possible => advice.push(
-                "Hold less at once: a smaller batch, lower precision, activation \
-                 checkpointing, or sharding. If the card has much more than PyTorch \
-                 got, another process holds the rest."
-                    .into(),
-            ),
+            Some(Reason::Live) if requested <= POSSIBLE => {
+                let remedy = if self.obtainable().is_some_and(|had| had < requested) {
+                    "Make that one tensor smaller, or compute it in parts".into()
+                } else {
+                    format!("Hold less at once: {LESS}")
+                };
+                advice.push(format!(
+                    "{remedy}. If the card has much more than PyTorch got, another process \
+                     holds the rest."
+                ));
+            }
             Some(Reason::Fragmentation) if !account.expandable => advice.push(
                 "With PyTorch's own allocator, try \
                  PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
@@ -41,11 +48,28 @@ impl Explanation<'_> {
                 .push("With PyTorch's own allocator, make the large tensors on one stream.".into()),
             _ => {}
         }
+        advice.extend(self.nearly_full());
         let undecided = reason == Some(Reason::Unknown) && self.format == Format::Profiler;
         if account.one_moment || undecided {
             advice.push(format!("To see more, {}.", advice::RECORD));
         }
         advice
+    }
+
+    /// On a full device the last request is often a small one, which a better allocator would
+    /// serve only to fail at the next.
+    fn nearly_full(&self) -> Option<String> {
+        let failure = self.account.failure.as_ref()?;
+        let spare = self.room()?.total().checked_sub(failure.requested)?;
+        let all = failure.reserved?.saturating_add(failure.device_free?);
+        (spare < all / SLIGHT).then(|| {
+            format!(
+                "The device was nearly full: this request would have left {} of {}. If the run \
+                 needs more than that, it has to hold less at once: {LESS}.",
+                Bytes(spare),
+                Bytes(all)
+            )
+        })
     }
 
     /// Sets the budget beside what the file's own allocator had.
@@ -68,13 +92,14 @@ impl Explanation<'_> {
                 None => format!("fencepool would run this in {need}."),
             };
         };
-        // Under a memory fraction, what the device had free was not the process's to use.
-        let free = failure.device_free.filter(|&free| free < failure.requested);
-        match failure.reserved.zip(free).map(|(held, free)| held.saturating_add(free)) {
+        let next = match failure.later {
+            0 => " What the run would have asked for next is not in the file.",
+            _ => "",
+        };
+        match self.obtainable() {
             Some(had) if budget <= had => format!(
                 "fencepool would have served this request in {need}, of the {} that \
-                 PyTorch could get. What the run would have asked for next is not in \
-                 the file.",
+                 PyTorch could get.{next}",
                 Bytes(had)
             ),
             Some(had) => format!(

@@ -1,10 +1,8 @@
 //! The explanation in words.
 
-use std::fmt::Write;
-
-use super::{Answer, Explanation, POSSIBLE, Reason, Room, SLIGHT, Section};
+use super::{Answer, Explanation, SLIGHT, Section};
 use crate::size::Bytes;
-use crate::trace::{Failure, Format, Gain, Holding, Origin, Share};
+use crate::trace::{Format, Gain, Holding, Origin, Share};
 
 /// Rows of a table of call sites, or of streams.
 const ROWS: usize = 8;
@@ -38,63 +36,8 @@ impl Explanation<'_> {
         Answer { verdict, sections: sections.into_iter().flatten().filter(said).collect() }
     }
 
-    fn subject(&self) -> &str {
+    pub(super) fn subject(&self) -> &str {
         self.notes.device.as_deref().unwrap_or("The run")
-    }
-
-    fn about_failure(&self, failure: &Failure) -> (String, Vec<String>) {
-        let (requested, room) = (failure.requested, self.room());
-        let cause = match self.reason() {
-            Some(Reason::Live) if room.is_some_and(|room| room.lost_to_private(requested)) => {
-                "the live tensors do not fit beside a private pool"
-            }
-            Some(Reason::Live) => "the live tensors do not fit",
-            Some(Reason::Streams) => "enough was free, but other streams held it",
-            Some(Reason::Fragmentation) => "enough was free, but fragmentation left it in pieces",
-            _ => "the file cannot tell why",
-        };
-        let mut asked = format!("It asked for {} ({})", Bytes(requested), failure.position);
-        if let Some(origin) = &failure.origin {
-            let _ = write!(asked, " at {}", shown(origin));
-        }
-        let mut live = format!("{} was live", Bytes(failure.live));
-        if let Some(reserved) = failure.reserved {
-            let _ = write!(live, ", and PyTorch had reserved {}", Bytes(reserved));
-        }
-        if let Some(free) = failure.device_free {
-            let _ = write!(live, ". The device had {} more", Bytes(free));
-        }
-        let mut facts = vec![asked + ".", live + "."];
-        facts.extend(
-            room.map_or_else(|| self.without_room(failure), |room| judged(requested, room)),
-        );
-        if requested > POSSIBLE {
-            facts.push(
-                "On any GPU the request is impossible: look for a wrong shape or an \
-                 overflow."
-                    .into(),
-            );
-        }
-        if self.account.failures > 1 {
-            facts.push(format!("This is the last of {} failed requests.", self.account.failures));
-        }
-        (format!("{} ran out of memory: {cause}.", self.subject()), facts)
-    }
-
-    fn without_room(&self, failure: &Failure) -> Vec<String> {
-        let lacks = format!(
-            "This {} does not say what the device had free, or in what pieces.",
-            self.format
-        );
-        let idle = failure.reserved.map(|reserved| reserved.saturating_sub(failure.live));
-        let hint = idle.filter(|&idle| idle >= failure.requested).map(|idle| {
-            format!(
-                "PyTorch held {} that no tensor used, which points to fragmentation or \
-                 to other streams.",
-                Bytes(idle)
-            )
-        });
-        [lacks].into_iter().chain(hint).collect()
     }
 
     fn about_peak(&self) -> (String, Vec<String>) {
@@ -112,7 +55,7 @@ impl Explanation<'_> {
             facts.extend(reserved.map(|reserved| {
                 format!(
                     "PyTorch had reserved {reserved}, of which {} was fragmented: free, \
-                     between blocks in use.",
+                     in segments that are partly in use.",
                     Bytes(fragmented)
                 )
             }));
@@ -214,7 +157,7 @@ impl Explanation<'_> {
 
     fn growth(&self) -> Option<Section> {
         let Some(growth) = &self.account.growth else {
-            let short = "The history has too few steps to show what grows from one to the next.";
+            let short = "No regular steps were found, so the file does not show what grows.";
             return (self.account.entries > 1).then(|| Section::of([short.to_owned()]));
         };
         let steps = counted(growth.steps, "step");
@@ -236,79 +179,16 @@ impl Explanation<'_> {
     }
 }
 
-/// The sums behind the cause.
-fn judged(requested: u64, room: Room) -> Vec<String> {
-    let Room { device, own, largest, pending, others, private } = room;
-    let reason = room.judge(requested);
-    let mut facts = vec![match reason {
-        Reason::Live => format!(
-            "All that was free came to {}, which is {} too little, so no allocator \
-             helps.",
-            Bytes(room.total()),
-            Bytes(requested - room.total())
-        ),
-        Reason::Streams => {
-            let parts = [
-                (others, "was cached on other streams"),
-                (pending, "was pending: freed, and waiting for a stream's work"),
-            ];
-            let parts = parts.iter().filter(|(bytes, _)| *bytes > 0);
-            let parts =
-                Vec::from_iter(parts.map(|(bytes, state)| format!("{} {state}", Bytes(*bytes))));
-            format!("Its own stream had {} free, while {}.", Bytes(own), parts.join(", and "))
-        }
-        Reason::Fragmentation => format!(
-            "Its own stream had {} free, but the largest piece was {}.",
-            Bytes(own),
-            Bytes(largest)
-        ),
-        Reason::Unknown if device < segment_for(requested) => format!(
-            "The device had enough for the request, but not for the segment of {} \
-             that PyTorch would put it in.",
-            Bytes(segment_for(requested))
-        ),
-        Reason::Unknown => "The device alone had enough. That points to a memory fraction \
-            (torch.cuda.set_per_process_memory_fraction), or to another process \
-            that held memory just then."
-            .into(),
-    }];
-    if private > 0 {
-        let enough = room.lost_to_private(requested);
-        facts.push(format!(
-            "{} was idle in a private pool, such as a CUDA graph's, which serves no \
-             other request{}.",
-            Bytes(private),
-            if enough {
-                ". That would have been enough: drop the graph, or let graphs share one \
-                 pool"
-            } else {
-                ""
-            }
-        ));
-    }
-    facts
-}
-
-/// What PyTorch, with its default settings, asks the driver for.
-fn segment_for(requested: u64) -> u64 {
-    const MIB: u64 = 1 << 20;
-    match requested {
-        ..=MIB => 2 * MIB,
-        _ if requested < 10 * MIB => 20 * MIB,
-        _ => requested.checked_next_multiple_of(2 * MIB).unwrap_or(u64::MAX),
-    }
-}
-
 fn size(bytes: u64) -> String {
     Bytes(bytes).to_string()
 }
 
-fn counted(count: u64, noun: &str) -> String {
+pub(super) fn counted(count: u64, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
 /// A frame is the user's text: it keeps its end, which says most, and cannot steer a terminal.
-fn shown(origin: &Origin) -> String {
+pub(super) fn shown(origin: &Origin) -> String {
     let text = origin.to_string();
     let extra = text.chars().count().saturating_sub(FRAME);
     let mut shown = String::from(if extra > 0 { "..." } else { "" });

@@ -34,6 +34,8 @@ pub struct Failure {
     pub requested: u64,
     /// The stream, as the file numbers it.
     pub stream: u64,
+    /// How many buffers the run allocated after it.
+    pub later: u64,
     /// Where it was made, if the file says.
     pub origin: Option<Origin>,
     /// What the driver had left.
@@ -118,11 +120,14 @@ fn failure(ordered: &Ordered, time: Time, failed: &Failed, sites: &Sites) -> Fai
         life.is_pending(time) && life.buffer.role == Role::Buffer
     };
     let reserved = ordered.run.reserved.iter().take_while(|&&(since, _)| since < time).last();
+    let later =
+        ordered.run.lives.iter().filter(|life| life.born > time && life.buffer.role != Role::Pool);
     Failure {
         position: ordered.run.position(time),
         rows,
         requested: failed.size,
         stream: failed.stream,
+        later: later.count() as u64,
         origin: (failed.site != Site::NONE).then(|| sites.origin(failed.site)),
         device_free: failed.device_free,
         reserved: reserved.map(|&(_, bytes)| bytes),

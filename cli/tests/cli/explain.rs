@@ -21,10 +21,10 @@ fn crowded() -> Gpu {
 #[test]
 fn the_cause_changes_at_the_exact_byte_and_is_said_in_plain_words() {
     for (size, cause, words) in [
-        (4 * MIB, "unknown", "segment of 20.00 MiB"),
+        (4 * MIB, "fragmentation", "enough for the request, but not for its segment"),
         (4 * MIB + 1, "fragmentation", "6.00 MiB free, but the largest piece was 3.00 MiB"),
         (10 * MIB, "fragmentation", "expandable_segments"),
-        (10 * MIB + 1, "streams", "8.00 MiB was cached on other streams, and 4.00 MiB was pending"),
+        (10 * MIB + 1, "streams", "8.00 MiB was free only for other streams, and 4.00 MiB was"),
         (22 * MIB, "streams", "other streams held it"),
         (22 * MIB + 1, "live", "1 B too little, so no allocator helps"),
     ] {
@@ -35,6 +35,83 @@ fn the_cause_changes_at_the_exact_byte_and_is_said_in_plain_words() {
         let answer = Folder::with(gpu.file()).succeeds("explain t");
         assert!(answer.contains(words) && answer.contains("at asks.py:1:f"), "{answer}");
     }
+}
+
+/// The answer when `size` fails on `gpu`.
+fn failing(mut gpu: Gpu, size: u64, device_free: u64) -> String {
+    gpu.fail(size, device_free);
+    Folder::with(gpu.file()).succeeds("explain t")
+}
+
+fn holding(size: u64) -> Gpu {
+    let mut gpu = Gpu::default();
+    gpu.alloc(size, "a.py");
+    gpu
+}
+
+#[test]
+fn a_small_request_is_judged_by_its_segment_which_pytorchs_message_names() {
+    let answer = failing(holding(100 * MIB), 3 * MIB, 20 * MIB - 1);
+    for words in ["fragmentation", "up to a segment of 20.00 MiB", "would have served"] {
+        assert!(answer.contains(words), "{words}: {answer}");
+    }
+    assert!(failing(holding(100 * MIB), 3 * MIB, 20 * MIB).contains("memory fraction"));
+    assert!(!failing(holding(100 * MIB), 30 * MIB, 0).contains("rounds"));
+}
+
+#[test]
+fn a_piece_that_was_large_enough_is_not_called_too_small() {
+    let answer = failing(crowded(), MIB, 0);
+    assert!(answer.contains("separate segments") && !answer.contains("in pieces"), "{answer}");
+}
+
+#[test]
+fn a_nearly_full_device_is_told_to_hold_less_whatever_the_cause() {
+    for device_free in [10 * MIB, 21 * MIB] {
+        let answer = failing(holding(2000 * MIB), 3 * MIB, device_free);
+        let left =
+            format!("nearly full: this request would have left {}.00", device_free / MIB - 3);
+        assert!(answer.contains(&left) && answer.contains("a smaller batch"), "{answer}");
+    }
+    assert!(!failing(crowded(), 5 * MIB, 4 * MIB).contains("nearly full"));
+}
+
+#[test]
+fn a_request_larger_than_the_device_is_not_blamed_on_other_tensors() {
+    let [fits, alone] = [0, 1].map(|more| failing(holding(40 * MIB), 60 * MIB + more, 20 * MIB));
+    assert!(fits.contains("Hold less") && !fits.contains("alone"), "{fits}");
+    assert!(alone.contains("alone is more than the 60.00 MiB"), "{alone}");
+    assert!(alone.contains("that one tensor") && !alone.contains("Hold less"), "{alone}");
+}
+
+#[test]
+fn memory_that_pytorch_once_had_and_could_not_get_again_points_to_another_process() {
+    let [lost, kept] = [10 * MIB, 60 * MIB].map(|device_free| {
+        let mut gpu = holding(40 * MIB);
+        let early = gpu.alloc(60 * MIB, "a.py");
+        gpu.free(early);
+        gpu.trim();
+        failing(gpu, 70 * MIB, device_free)
+    });
+    assert!(lost.contains("had 100.00 MiB, so another process or library held 50.00"), "{lost}");
+    assert!(!kept.contains("At another time"), "{kept}");
+}
+
+#[test]
+fn a_failure_that_the_run_outlived_is_not_called_its_end() {
+    let mut gpu = holding(40 * MIB);
+    gpu.fail(3 * MIB, 10 * MIB);
+    let ended = Folder::with(gpu.file()).succeeds("explain t");
+    assert!(ended.contains("asked for next") && !ended.contains("went on"), "{ended}");
+    for _ in 0..3 {
+        let buffer = gpu.alloc(2 * MIB, "a.py");
+        gpu.free(buffer);
+    }
+    let folder = Folder::with(gpu.file());
+    assert_eq!(folder.json("explain t")["oom"]["later_allocations"], 3);
+    let answer = folder.succeeds("explain t");
+    assert!(answer.contains("went on to make 3 more allocations"), "{answer}");
+    assert!(answer.contains("would have served") && !answer.contains("for next"), "{answer}");
 }
 
 #[test]
