@@ -120,7 +120,7 @@ def _plug_in(shim: ctypes.CDLL, path: str) -> None:
     torch.cuda.memory.change_current_allocator(allocator)
 
 
-def stats(device: int | None = None) -> dict[str, int]:
+def stats(device: "int | str | torch.device | None" = None) -> dict[str, int]:
     """The fields of `fencepool_stats` for a device, by default the current one."""
     import torch
 
@@ -129,7 +129,9 @@ def stats(device: int | None = None) -> dict[str, int]:
     if not _installed:
         raise RuntimeError("fencepool: call install() first")
     pool, values = c_void_p(), (c_uint64 * len(_STATS))()
-    index = ctypes.c_int(torch.cuda.current_device() if device is None else device)
+    number = torch.cuda._get_device_index(device, optional=True)
+    if (index := ctypes.c_int(number)).value != number:
+        raise ValueError(f"there is no CUDA device {number}")
     _native.call("fencepool_torch_pool", index, byref(pool))
     try:
         _native.call("fencepool_pool_stats", pool, values, c_size_t(ctypes.sizeof(values)))

@@ -45,6 +45,17 @@ def mem_pool_reuses_after_record_stream() -> None:
     assert held() == SIZE
 
 
+@check(install={"budget": 2 * SIZE})
+def mem_pool_is_a_last_resort_if_it_offers_that() -> None:
+    pool = cuda.MemPool(use_on_oom=True)
+    with cuda.use_mem_pool(pool):
+        inside = span(empty(2 * SIZE))
+    kept = empty()
+    assert overlap(inside, span(kept)) and not cuda.memory_stats()["num_ooms"]
+    with raises(torch.OutOfMemoryError):
+        empty(2 * SIZE)
+
+
 @check()
 def graph() -> None:
     stream, captured, source = cuda.Stream(), cuda.CUDAGraph(), empty().fill_(1)

@@ -146,6 +146,17 @@ def raw_pointers() -> None:
 
 
 @check()
+def caching_can_be_turned_off_and_on() -> None:
+    cached = empty()
+    cuda.caching_allocator_enable(False)
+    uncached = empty()
+    del cached
+    cuda.caching_allocator_enable(True)
+    del uncached
+    assert held() == SIZE and fencepool_torch.stats("cuda:0")["reserved_bytes"] == 0
+
+
+@check()
 def fraction_and_out_of_memory() -> None:
     seen = []
     cuda.set_per_process_memory_fraction(4 * SIZE / cuda.get_device_properties(0).total_memory)

@@ -148,7 +148,9 @@ CUresult synchronize_device() {
 
 DRIVER cuStreamCreate(CUstream* stream, unsigned) { return create_stream(stream, 0); }
 // Its work may still be pending, so it stays.
-DRIVER cuStreamDestroy(CUstream stream) { return give(&Driver()->stream(stream).handle_is_free, true); }
+DRIVER cuStreamDestroy(CUstream stream) {
+  return give(&Driver()->stream(stream).handle_is_free, true);
+}
 DRIVER cuStreamGetId(CUstream stream, unsigned long long* id) {
   return give(id, Driver()->stream(stream).index + 1);
 }

@@ -3,6 +3,7 @@
 // Tensors come from the pool. Graphs and `MemPool`s stay with PyTorch's own allocator, which knows
 // their rules, and that takes their segments from the pool. So one budget covers everything.
 #include <c10/cuda/CUDAGuard.h>
+#include <c10/util/ScopeExit.h>
 #include <torch/csrc/cuda/CUDAPluggableAllocator.h>
 
 #include "forwarding.h"
@@ -57,6 +58,7 @@ class Allocator final : public Forwarding<Interface> {
   std::atomic<bool> has_recorded_private_block{false};
   std::mutex mutex;
   std::vector<caching::OutOfMemoryObserver> observers;
+  std::set<MempoolId_t> spare_pools;
 
   Origin origin(RecordContext level) {
     if (!ledger.log().is_wanted()) return {};
@@ -65,8 +67,9 @@ class Allocator final : public Forwarding<Interface> {
   }
 
   // PyTorch recognises an allocator's storage by its deleter.
+  // With caching off, the storage has to keep the deleter that knows that.
   DataPtr as_ours(DataPtr theirs) {
-    (void)theirs.compare_exchange_deleter(native->raw_deleter(), release);
+    if (native->isEnabled()) (void)theirs.compare_exchange_deleter(native->raw_deleter(), release);
     return theirs;
   }
 
@@ -94,12 +97,36 @@ class Allocator final : public Forwarding<Interface> {
         status = fencepool_plugin_alloc(rounded, device, stream, &grant);
         if (status != FENCEPOOL_OK) cause = fencepool_error_message();
       }
-      if (is_shortage(status)) out_of_memory(size, device, stream, from, cause);
+      if (is_shortage(status)) {
+        if (void* borrowed = from_spare_pool(size, device, stream)) return borrowed;
+        out_of_memory(size, device, stream, from, cause);
+      }
     }
     check(status);
     ledger.allocated(grant, {device, size, stream, from.context}, from);
     hooks.trace_gpu_memory_allocation(c10::kCUDA, grant.address);
     return reinterpret_cast<void*>(grant.address);
+  }
+
+  // The last resort: a free block of a `MemPool` that was made with `use_on_oom`.
+  void* from_spare_pool(size_t size, DeviceIndex device, cudaStream_t stream) {
+    auto has_room = [&](const SegmentInfo& segment) {
+      auto fits = [&](const BlockInfo& block) { return !block.active && block.size >= size; };
+      return segment.device == device && segment.stream == stream &&
+             segment.is_large == (size > kSmall) && std::ranges::any_of(segment.blocks, fits);
+    };
+    for (MempoolId_t pool : (std::lock_guard(mutex), std::set(spare_pools))) {
+      if (std::ranges::none_of(native->snapshot(pool, false).segments, has_room)) continue;
+      auto thread = std::this_thread::get_id();
+      native->beginAllocateToPool(device, pool,
+                                  [=](auto) { return std::this_thread::get_id() == thread; });
+      auto end = c10::make_scope_exit([&] {
+        native->endAllocateToPool(device, pool);
+        native->releasePool(device, pool);
+      });
+      return native->raw_alloc_with_stream(size, stream);
+    }
+    return nullptr;
   }
 
   size_t in_segments(DeviceIndex device) {
@@ -301,7 +328,11 @@ class Allocator final : public Forwarding<Interface> {
     routes.sweep();
   }
 
-  void releasePool(DeviceIndex device, MempoolId_t pool) { native->releasePool(device, pool); }
+  void setUseOnOOM(DeviceIndex device, MempoolId_t pool, bool use) {
+    native->setUseOnOOM(device, pool, use);
+    std::lock_guard guard(mutex);
+    use ? (void)spare_pools.insert(pool) : (void)spare_pools.erase(pool);
+  }
 
   caching::CheckpointDelta setCheckpointPoolState(DeviceIndex device,
                                                   std::shared_ptr<caching::AllocatorState> state) {

@@ -37,7 +37,7 @@ class Forwarding : public Interface {
   void markCaptureEnd(Device device) { native->markCaptureEnd(device); }
   bool isCaptureContext(Device device) { return native->isCaptureContext(device); }
   int getPoolUseCount(Device device, Pool pool) { return native->getPoolUseCount(device, pool); }
-  void setUseOnOOM(Device device, Pool pool, bool use) { native->setUseOnOOM(device, pool, use); }
+  void releasePool(Device device, Pool pool) { native->releasePool(device, pool); }
   void setNoSplit(Device device, Pool pool) { native->setNoSplit(device, pool); }
   bool checkPoolLiveAllocations(Device device, Pool pool, const std::unordered_set<void*>& live) {
     return native->checkPoolLiveAllocations(device, pool, live);
