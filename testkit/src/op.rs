@@ -76,6 +76,7 @@ impl Ask {
     /// A request that never sleeps.
     pub fn request(self, unit: u64) -> Request {
         let request = Request::new(self.size(unit)).deadline(Deadline::NOW);
+        let request = request.pending_only(self.pending_only);
         let request = request.alignment(self.alignment).growth(self.growth);
         let request = self.device_wait.map_or(request, |when| request.device_wait(when));
         self.work.map_or(request, |steps| request.work(steps)).dedicated(self.dedicated)

@@ -1,7 +1,7 @@
 //! Random operations against the oracle, and the same with each driver call failed in turn.
 
 use fencepool::Stats;
-use fencepool_testkit::drive;
+use fencepool_testkit::drive::{self, Judged};
 use fencepool_testkit::op::{self, Op, Setup, Shape, WIDTH};
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -82,9 +82,19 @@ fn script(seed: u64, length: usize, adjust: impl FnOnce(Setup) -> Setup) -> (Set
 fn random_operations_reach_every_outcome() {
     let run = |seed| {
         let (setup, ops) = script(seed, 150, |setup| Setup { faults: seed % 4 == 0, ..setup });
-        drive::pool(setup, &ops).stats
+        drive::pool(setup, &ops)
     };
-    let all: Vec<Stats> = (0..16).map(run).collect();
+    let runs: Vec<_> = (0..32).map(run).collect();
+    let answers: [fn(&Judged) -> u64; 6] = [
+        |judged| judged.grew,
+        |judged| judged.waited,
+        |judged| judged.refused,
+        |judged| judged.refused_after_a_failure,
+        |judged| judged.nothing_pending,
+        |judged| judged.quarantined,
+    ];
+    let totals = answers.map(|answer| runs.iter().map(|run| answer(&run.judged)).sum::<u64>());
+    assert!(!totals.contains(&0), "the oracle has judged only {totals:?}");
     let outcomes: [fn(&Stats) -> u64; 9] = [
         |stats| stats.reused,
         |stats| stats.fresh,
@@ -96,7 +106,7 @@ fn random_operations_reach_every_outcome() {
         |stats| stats.stalls,
         |stats| stats.quarantined_bytes,
     ];
-    let totals = outcomes.map(|outcome| all.iter().map(outcome).sum::<u64>());
+    let totals = outcomes.map(|outcome| runs.iter().map(|run| outcome(&run.stats)).sum::<u64>());
     assert!(!totals.contains(&0), "{totals:?}");
 }
 

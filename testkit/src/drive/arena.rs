@@ -8,9 +8,10 @@ use fencepool::arena::{self, Arena, Fixed, Heap, TIMELINES};
 use fencepool::{ErrorKind, Frontier, Os, Outcome, Point, Request, Reservation, Result, Stats};
 
 use super::audit::{check_accounts, granted};
+use super::verdict::{Answer, fault};
 use super::{pick, take};
 use crate::op::{Ask, BLOCK, Op, Setup, Shape};
-use crate::oracle::{Chunk, Clock, Lane, Oracle, join};
+use crate::oracle::{Chunk, Clock, Lane, Need, Oracle, Outlook, Past, Standing, join};
 
 enum Either<'m> {
     Heap(Box<Heap<'m, Os>>),
@@ -158,29 +159,63 @@ impl<'pool> Run<'pool, '_> {
         }
         self.merged |= !fixed && ask.work.is_some();
         let size = ask.size(self.unit);
-        match self.ask(ask.request(self.unit), &self.known(lane)) {
+        let (taken, alignment) =
+            (if fixed { BLOCK } else { ask.units }, ask.alignment.max(self.unit));
+        let need = Need {
+            member: Some(0),
+            size: taken * self.unit,
+            alignment,
+            commit: self.oracle.committed(),
+            page: None,
+            limit: 0,
+            most_slabs: None,
+        };
+        let outlook = self.oracle.outlook(need, |past| self.standing(lane, past));
+        let answer = match self.ask(ask.request(self.unit), &self.known(lane)) {
             Ok(outcome) => {
-                if let Some(reservation) = granted(&mut self.oracle, outcome, (ask, size), lane) {
-                    self.live.extend((size != 0).then_some(reservation));
-                    return assert!(self.live.len() <= self.most);
+                let waits = matches!(outcome, Outcome::NeedsWait(_));
+                match granted(&mut self.oracle, outcome, (ask, size), lane) {
+                    Some(reservation) => {
+                        self.live.extend((size != 0).then_some(reservation));
+                        assert!(self.live.len() <= self.most);
+                        Answer::Served { grew: false, waits }
+                    }
+                    None if self.live.len() == self.most => return,
+                    None => Answer::Refused,
                 }
             }
-            Err(error) if error.kind() == ErrorKind::TooLarge => {}
-            Err(error) => {
-                assert!(
-                    error.kind() == ErrorKind::Quarantined && !self.failed.is_empty(),
-                    "{error}"
-                );
+            Err(error) if error.kind() == ErrorKind::TooLarge => {
+                return assert!(outlook.soon.is_none(), "{ask:?}: {error}");
             }
-        }
+            Err(error) if error.kind() == ErrorKind::Quarantined && !self.failed.is_empty() => {
+                Answer::Quarantined
+            }
+            Err(error) => panic!("{error}"),
+        };
         // What is left of a merged range waits for all of it, even for a part that has a new owner.
         let is_idle = self.oracle.clocks.values().all(|clock| self.oracle.is_safe(clock, None));
-        let exact = self.failed.is_empty() && (!self.merged || is_idle);
-        if exact && self.live.len() < self.most {
-            let size = if fixed { BLOCK } else { ask.units } * self.unit;
-            let usable = |work: &Clock| ask.allows_wait() || self.oracle.is_safe(work, lane);
-            let room = self.oracle.room(0, (size, ask.alignment.max(self.unit)), usable);
-            assert_eq!(room, None, "promise 5: there is room for {ask:?}");
+        if !self.merged || is_idle {
+            // The arena is all that there is, so it is a budget too.
+            let is_hopeless = !outlook.fits_in_the_end && !self.failed.is_empty();
+            // Here a capped request searches all before it refuses, but is not held to quarantine.
+            let is_hopeless = is_hopeless && ask.work.is_none();
+            let ask = if answer == Answer::Refused { Ask { work: None, ..ask } } else { ask };
+            let outlook = Outlook { is_hopeless: is_hopeless && alignment == self.unit, ..outlook };
+            if let Some(fault) = fault(false, (ask, true), outlook, answer) {
+                panic!("{fault}: {answer:?} for {ask:?}, with {outlook:x?}");
+            }
+        }
+    }
+
+    fn standing(&self, requester: Option<Lane>, past: &Past) -> Standing {
+        let is_lost = |(lane, &count): (&Lane, &u64)| {
+            self.failed.contains(lane) && !self.oracle.is_safe(&[(*lane, count)].into(), None)
+        };
+        match &past.death {
+            death if death.iter().any(is_lost) => Standing::Lost,
+            death if self.oracle.is_safe(death, None) => Standing::Complete,
+            death if self.oracle.is_safe(death, requester) => Standing::Dominated,
+            _ => Standing::Waitable,
         }
     }
 

@@ -1,9 +1,9 @@
 //! Checks of what a pool answers, of its accounts, and of its wake-ups.
 
-use fencepool::{Deadline, Error, ErrorKind, Outcome, Reservation, Stats};
+use fencepool::{Deadline, Outcome, Reservation, Stats};
 
 use super::world::World;
-use crate::op::{Ask, Shape};
+use crate::op::{Ask, Manner, Shape};
 use crate::oracle::{Lane, Oracle};
 
 /// Tells the oracle of an outcome for `stream`, or the host, and returns its reservation.
@@ -49,9 +49,15 @@ impl World<'_> {
         let stats = self.pool.stats();
         self.sync();
         check_accounts(&self.device.oracle, &stats, self.is_troubled());
+        let doubtful = self.device.oracle.doubtful(self.standing(None));
+        assert!(
+            stats.quarantined_bytes <= doubtful || self.merged,
+            "only {doubtful} bytes are in doubt: {stats:?}"
+        );
         // A block that waits for more than two timelines counts as pending until it is taken.
         let has_blocks = matches!(self.setup.shape, Shape::Fixed | Shape::Set);
-        let exact = self.settled && !self.is_troubled() && !(has_blocks && self.setup.queues > 2);
+        let is_wide = has_blocks && self.device.oracle.clocks.len() > 2;
+        let exact = self.settled && !self.is_troubled() && !is_wide;
         assert!(!exact || stats.pending_bytes == 0, "{stats:?}");
         stats
     }
@@ -62,42 +68,11 @@ impl World<'_> {
         self.device.oracle.budget.unwrap_or(u64::MAX).min(driver)
     }
 
-    /// Promise 5: nothing that could have served a request was passed over.
-    pub fn check_refusal(&mut self, ask: Ask, may_wait: bool) {
-        let footprint = self.pool.conform(ask.request(self.setup.unit));
-        let footprint = footprint.expect("a request that can never succeed gets an error");
-        if self.is_troubled() {
-            return;
-        }
-        let oracle = &self.device.oracle;
-        if let Some(member) = self.setup.member(ask)
-            && (self.settled || may_wait && !self.semaphores.is_used())
-        {
-            let room = oracle.room(member, (footprint.size, footprint.alignment), |_| true);
-            assert_eq!(room, None, "promise 5: there is room for {ask:?}");
-        }
-        let bounded = match self.setup.shape {
-            Shape::Fixed | Shape::FewSlabs => oracle.committed() != 0,
-            Shape::Set => self.setup.member(ask) == Some(0),
-            _ => false,
-        };
-        let kept = if self.settled { oracle.pinned() } else { oracle.committed() };
-        let could_grow = ask.growth && !bounded && kept + footprint.commit <= self.limit();
-        assert!(!could_grow, "promise 5: {footprint:?} fits beside {kept} bytes");
-    }
-
-    /// An error is for a request that can never succeed, or comes of a failure.
-    pub fn check_error(&mut self, ask: Ask, error: Error) {
-        let never = self.pool.conform(ask.request(self.setup.unit)).err().map(|it| it.kind());
-        let failed = [ErrorKind::Failed, ErrorKind::Quarantined, ErrorKind::OutOfMemory];
-        let excused = self.is_troubled() && failed.contains(&error.kind());
-        assert!(excused || never == Some(error.kind()), "{ask:?}: {error}");
-    }
-
-    /// With nothing live and all work done, the pool serves as much as it may hold.
+    /// With nothing live and all work done, the pool serves as much as it may hold. After a
+    /// failure, that request is the surest not to fit.
     pub fn check_whole_budget(&mut self) {
         let pages = self.limit().min(self.setup.room()) / self.setup.page();
-        if self.is_troubled() || self.setup.shape == Shape::Fixed {
+        if self.setup.shape == Shape::Fixed {
             return;
         }
         let served = self.try_acquire(None, Ask::plain(16 * pages));
@@ -107,8 +82,10 @@ impl World<'_> {
 
     pub fn observe(&mut self, ask: Ask) {
         self.check_observer();
-        let (ask, token) =
-            (self.aim(Ask { work: None, ..ask }), self.pool.notification().begin_observe());
+        let (ask, token) = (
+            self.aim(Ask { work: None, manner: Manner::AtOnce, ..ask }),
+            self.pool.notification().begin_observe(),
+        );
         if let Ok(false) = self.try_acquire(None, ask) {
             self.observer = Some((token, ask));
         }

@@ -7,6 +7,7 @@ use fencepool::backend::Marker;
 use fencepool::backend::sim::{Call, Pace, Sim};
 use fencepool::{Error, ErrorKind, Queue};
 
+use super::epochs::Epochs;
 use crate::op::Setup;
 use crate::oracle::{Chunk, Clock, Lane, Oracle, join};
 
@@ -22,7 +23,8 @@ struct Faults {
     next: Option<(u16, ErrorKind)>,
     /// The calls are the test's own.
     exempt: bool,
-    fired: bool,
+    /// The calls that have been failed.
+    fired: Vec<Call>,
 }
 
 type Kernel = (Clock, Arc<dyn Marker>);
@@ -30,10 +32,18 @@ type Kernel = (Clock, Arc<dyn Marker>);
 pub struct Watched {
     pub sim: Sim,
     pub oracle: Oracle,
+    pub epochs: Epochs,
+    /// How many times memory has been committed, and a stream made to wait.
+    pub commits: u64,
+    pub waits: u64,
+    /// How many calls on streams and markers have been failed.
+    pub stream_faults: u64,
     /// The member that memory committed from now on belongs to.
     pub member: Option<usize>,
     faults: Arc<Mutex<Faults>>,
-    markers: BTreeMap<usize, Clock>,
+    /// How many of the failed calls the oracle has heard of.
+    faults_read: usize,
+    markers: BTreeMap<usize, (Lane, Clock)>,
     /// The starts of virtual ranges.
     ranges: Vec<u64>,
     /// Kernels that have not finished, oldest first.
@@ -51,15 +61,29 @@ impl Watched {
             false => oracle.budget = Some(setup.room()),
         }
         let plan = faults.clone();
-        sim.set_fault(move |_| {
+        sim.set_fault(move |call| {
             let mut plan = plan.lock().ok().filter(|plan| !plan.exempt)?;
             let (after, kind) = plan.next.take()?;
             plan.next = after.checked_sub(1).map(|after| (after, kind));
-            plan.fired |= after == 0;
+            plan.fired.extend((after == 0).then_some(*call));
             (after == 0).then(|| injected(kind))
         });
-        let (markers, ranges, running) = Default::default();
-        Self { sim, oracle, member: None, faults, markers, ranges, running }
+        let (epochs, commits, waits, faults_read, markers, ranges, running) = Default::default();
+        let member = None;
+        Self {
+            sim,
+            oracle,
+            epochs,
+            commits,
+            waits,
+            stream_faults: 0,
+            member,
+            faults,
+            faults_read,
+            markers,
+            ranges,
+            running,
+        }
     }
 
     fn faults(&self) -> std::sync::MutexGuard<'_, Faults> {
@@ -71,7 +95,16 @@ impl Watched {
     }
 
     pub fn has_faulted(&self) -> bool {
-        self.faults().fired
+        self.faults_fired() != 0
+    }
+
+    pub fn faults_fired(&self) -> usize {
+        self.faults().fired.len()
+    }
+
+    /// How many recordings a stream has had.
+    pub fn count(&self, lane: Lane) -> u64 {
+        self.oracle.clocks.get(&lane).and_then(|clock| clock.get(&lane)).copied().unwrap_or(0)
     }
 
     /// Makes calls that never get a fault.
@@ -94,7 +127,9 @@ impl Watched {
         });
         self.read_log();
         let lane = self.lane(queue);
-        let work = Clock::from([(lane, self.oracle.clock(lane)[&lane])]);
+        let work = Clock::from([(lane, self.count(lane))]);
+        // That recording was not the pool's.
+        self.epochs.closes.entry(lane).or_default().pop();
         let marker = marker.expect("the call is exempt");
         self.running.entry(lane).or_default().push_back((work.clone(), marker));
         work
@@ -118,6 +153,7 @@ impl Watched {
     pub fn read_log(&mut self) {
         for call in self.sim.take_log() {
             let (oracle, member) = (&mut self.oracle, self.member);
+            self.commits += u64::from(matches!(call, Call::Allocate { .. } | Call::Commit { .. }));
             match call {
                 Call::Allocate { address, size } => {
                     oracle.commit(Chunk { range: address..address + size, slab: address, member });
@@ -132,12 +168,14 @@ impl Watched {
                     oracle.decommit(address);
                 }
                 Call::Record { stream, marker } => {
-                    oracle.enqueue(Lane::Stream(stream));
-                    self.markers.insert(marker, oracle.clock(Lane::Stream(stream)));
+                    let lane = Lane::Stream(stream);
+                    self.epochs.closes.entry(lane).or_default().push(oracle.enqueue(lane)[&lane]);
+                    self.markers.insert(marker, (lane, oracle.clock(lane)));
                 }
                 Call::Wait { stream, marker } => {
-                    oracle
-                        .order(Lane::Stream(stream), self.markers.get(&marker).expect(UNRECORDED));
+                    let (_, clock) = self.markers.get(&marker).expect(UNRECORDED);
+                    oracle.order(Lane::Stream(stream), clock);
+                    self.waits += 1;
                 }
                 Call::Query { marker } | Call::Notify { marker } => {
                     assert!(self.markers.contains_key(&marker), "{UNRECORDED}");
@@ -145,5 +183,28 @@ impl Watched {
                 _ => {}
             }
         }
+        let failed = self.faults().fired[self.faults_read..].to_vec();
+        self.faults_read += failed.len();
+        failed.into_iter().for_each(|call| self.note_failed(call));
+    }
+
+    fn note_failed(&mut self, call: Call) {
+        match call {
+            Call::Release { address, .. } | Call::Decommit { address, .. } => {
+                return self.oracle.condemn(address);
+            }
+            Call::Query { marker } | Call::Notify { marker } => {
+                self.epochs.doubtful.insert(self.markers.get(&marker).expect(UNRECORDED).0);
+            }
+            // The log names no stream for a new marker, nor what else a failed call was part of.
+            Call::CreateMarker { .. }
+            | Call::Record { .. }
+            | Call::Wait { .. }
+            | Call::Hold { .. } => {
+                self.epochs.doubts_all = true;
+            }
+            _ => return,
+        }
+        self.stream_faults += 1;
     }
 }

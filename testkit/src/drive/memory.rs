@@ -1,11 +1,12 @@
 //! Taking memory, using it and giving it back.
 
-use fencepool::{Buffer, DeviceWait, ErrorKind, Frontier, Outcome, Reservation, Result};
+use fencepool::{Buffer, ErrorKind, Frontier, Outcome, Reservation, Result};
 
+use super::verdict::{Answer, on_a_queue};
 use super::world::{Held, World};
 use super::{pick, take};
-use crate::op::{Ask, BLOCK, Exit, Shape};
-use crate::oracle::Lane;
+use crate::op::{Ask, BLOCK, Exit, Manner, Shape};
+use crate::oracle::{Clock, Lane};
 
 /// More than the hand-outs after which a heap takes a queue's frees to be private.
 const CHURN: usize = 1100;
@@ -18,31 +19,38 @@ impl<'pool> World<'pool> {
         ask
     }
 
+    /// All of a stream's work so far, in a death frontier. A queue that has gone has closed its last
+    /// epoch.
+    fn now(&self, lane: Lane) -> Clock {
+        let has_gone = self.queue_of(lane).is_none();
+        [(lane, self.device.count(lane).saturating_sub(has_gone.into()))].into()
+    }
+
     fn keep(&mut self, queue: usize, buffer: Buffer) {
         let home = self.lane(queue);
+        let birth = self.now(home);
         self.device.oracle.admit(buffer.address(), Some(home));
+        self.device.oracle.rebirth(buffer.address(), birth);
         self.buffers.push(Held { buffer, home, users: Vec::new(), undeclared: false });
     }
 
-    fn grant(&mut self, queue: usize, buffer: Buffer, ask: Ask) {
+    pub fn grant(&mut self, queue: usize, buffer: Buffer, ask: Ask) {
         assert_eq!(buffer.len(), ask.size(self.setup.unit));
-        if let Ok(footprint) = self.pool.conform(ask.request(self.setup.unit))
-            && !buffer.is_empty()
-        {
-            assert!(footprint.size >= buffer.len());
-            let range = buffer.address()..buffer.address() + footprint.size;
+        if !buffer.is_empty() {
+            // A lower budget may rule out a slab for it, but not the reuse of one.
+            let footprint = self.pool.conform(ask.request(self.setup.unit));
+            let size = footprint.map_or_else(|_| buffer.allocation_size(), |it| it.size);
+            assert!(size >= buffer.len());
+            let range = buffer.address()..buffer.address() + size;
             self.device.oracle.grant(range, ask.alignment.max(256));
             self.keep(queue, buffer);
-        } else {
-            // A lower budget may rule out a slab for it, but not the reuse of one.
-            self.queues[queue].free(buffer);
-            self.settled = false;
         }
     }
 
     pub fn alloc(&mut self, queue: usize, ask: Ask, after: Option<u8>) {
         let ask = self.aim(ask);
         let (request, lane) = (ask.request(self.setup.unit), self.lane(queue));
+        let case = self.open_case(on_a_queue(ask), Some(lane), self.sleepers.len());
         let before = self.device.oracle.clock(lane);
         let after = after.and_then(|event| pick(event, self.events.len()));
         let after = after.map(|at| self.events[at].clone());
@@ -51,18 +59,19 @@ impl<'pool> World<'pool> {
             None => self.queues[queue].alloc(request),
         };
         self.sync();
-        match after {
+        match &after {
             Some((_, work)) => {
-                assert!(result.is_err() || self.device.oracle.is_safe(&work, Some(lane)));
+                assert!(result.is_err() || self.device.oracle.is_safe(work, Some(lane)));
             }
             None => self.semaphores.check_no_new_gate(&before, &self.device.oracle.clock(lane)),
         }
         match result {
-            Ok(buffer) => self.grant(queue, buffer, ask),
-            Err(error) if error.kind() == ErrorKind::TimedOut => {
-                self.check_refusal(ask, ask.device_wait != Some(DeviceWait::Never));
+            Ok(buffer) => {
+                // The log does not tell the list's wait from the pool's.
+                self.served(&case, after.map(|_| false));
+                self.grant(queue, buffer, ask);
             }
-            Err(error) => self.check_error(ask, error),
+            Err(error) => self.failed(&case, &error),
         }
     }
 
@@ -70,7 +79,9 @@ impl<'pool> World<'pool> {
         if !matches!(self.setup.shape, Shape::Fixed | Shape::Set) {
             return;
         }
-        let ask = self.aim(Ask::plain(BLOCK));
+        let (ask, lane) = (self.aim(Ask::plain(BLOCK)), self.lane(queue));
+        let (size, faults) = (ask.size(self.setup.unit), self.device.faults_fired());
+        let ready = self.device.oracle.ready_blocks(0, size, self.standing(Some(lane)));
         let result = self.queues[queue].alloc_many(ask.request(self.setup.unit), count);
         self.sync();
         match result {
@@ -78,24 +89,41 @@ impl<'pool> World<'pool> {
                 assert_eq!(buffers.len() as u64, count);
                 buffers.into_iter().for_each(|buffer| self.grant(queue, buffer, ask));
             }
-            Err(error) if error.kind() != ErrorKind::TimedOut => self.check_error(ask, error),
-            Err(_) if self.setup.shape == Shape::Fixed && self.settled && !self.is_troubled() => {
+            Err(error) if matches!(error.kind(), ErrorKind::TimedOut | ErrorKind::Quarantined) => {
+                let is_behind = self.setup.fair && !self.sleepers.is_empty();
+                let is_excused = is_behind || faults != self.device.faults_fired();
                 assert!(
-                    self.device.oracle.reserved().0 + count > 4 * self.setup.pages,
-                    "promise 5"
+                    ready < count || is_excused,
+                    "promise 5: {ready} blocks are ready: {error}"
                 );
+                assert!(error.kind() == ErrorKind::TimedOut || self.is_troubled(), "{error}");
             }
-            Err(_) => {}
+            Err(error) => {
+                let never = self.pool.conform(ask.request(self.setup.unit)).is_err();
+                assert!(never || self.is_troubled(), "nothing failed, but: {error}");
+            }
         }
     }
 
     pub fn churn(&mut self, queue: usize, ask: Ask) {
-        let (ask, unit) = (self.aim(ask), self.setup.unit);
-        if self.setup.member(ask).is_some() {
-            // They are given no work, so the oracle need not hear of them.
-            _ = (0..CHURN).try_for_each(|_| self.queues[queue].alloc(ask.request(unit)).map(drop));
+        let (ask, faults, mut last) = (self.aim(ask), self.device.stream_faults, None);
+        for _ in (0..CHURN).filter(|_| ask.units != 0) {
+            let Ok(buffer) = self.queues[queue].alloc(ask.request(self.setup.unit)) else { break };
+            // The oracle need not hear of the same range twice running.
+            if last.replace(buffer.address()) != last {
+                self.sync();
+                self.grant(queue, buffer, ask);
+                self.buffers
+                    .pop()
+                    .inspect(|held| self.device.oracle.release(held.buffer.address()));
+            }
             self.settled = false;
+            if self.setup.member(ask).is_none() {
+                break;
+            }
         }
+        self.sync();
+        self.merged |= self.device.stream_faults != faults;
     }
 
     pub fn launch(&mut self, queue: usize, buffer: u8) {
@@ -133,7 +161,10 @@ impl<'pool> World<'pool> {
         // A free elsewhere covers the home queue's work only if that has been declared.
         match self.queue_of(home) {
             _ if !undeclared || home == self.lane(queue) => {}
-            Some(home) => self.queues[home].record_use(&buffer),
+            Some(at) => {
+                self.queues[at].record_use(&buffer);
+                users.push(home);
+            }
             None => exit = Exit::Drop,
         }
         users.extend((exit != Exit::Drop).then(|| self.lane(queue)));
@@ -145,6 +176,8 @@ impl<'pool> World<'pool> {
             _ => None,
         };
         event.iter().for_each(|(_, work)| self.device.oracle.touch(address, work));
+        let told: Clock = users.iter().flat_map(|&lane| self.now(lane)).collect();
+        self.device.oracle.keep_until(address, &told);
         self.device.oracle.release(address);
         self.settled = false;
         let queue = &self.queues[queue];
@@ -164,34 +197,47 @@ impl<'pool> World<'pool> {
         freed.expect("a free does not fail");
     }
 
-    /// One `acquire`, to the end of its instalments. Returns whether it was served.
+    /// One `acquire`, to the end of its instalments, or one `allocate` that does not sleep. Returns
+    /// whether it was served.
     pub fn try_acquire(&mut self, queue: Option<usize>, ask: Ask) -> Result<bool> {
         let known = queue.map_or(Frontier::new(), |queue| self.queues[queue].frontier());
         let (mut request, mut calls) = (ask.request(self.setup.unit), 0);
-        self.device.member = self.setup.member(ask);
+        let (blocks, lane) = (ask.manner == Manner::Blocking, queue.map(|queue| self.lane(queue)));
+        let ask = if blocks { Ask { device_wait: None, work: None, ..ask } } else { ask };
+        let case = self.open_case(ask, lane, self.sleepers.len());
         let outcome = loop {
             calls += 1;
             assert!(calls < 100_000, "a capped request never ends");
+            if blocks {
+                break self.pool.allocate(request, &known).map(Outcome::Reused);
+            }
             match self.pool.acquire(request, &known) {
                 Ok(Outcome::CallAgain(from)) => request = request.resume(from),
                 outcome => break outcome,
             }
         };
-        self.sync();
-        let (size, lane) = (ask.size(self.setup.unit), queue.map(|queue| self.lane(queue)));
+        match &outcome {
+            Ok(Outcome::Exhausted | Outcome::OverBudget) => self.judge(&case, Answer::Refused),
+            Ok(granted) => self.served(&case, Some(matches!(granted, Outcome::NeedsWait(_)))),
+            Err(error) => self.failed(&case, error),
+        }
+        let size = ask.size(self.setup.unit);
         let granted = super::audit::granted(&mut self.device.oracle, outcome?, (ask, size), lane);
         let served = granted.is_some();
         self.reservations.extend(granted.filter(|it: &Reservation<'_>| it.size() != 0));
         Ok(served)
     }
 
+    /// Some refusals are tried again after a trim, which must not help (promise 5).
     pub fn acquire(&mut self, queue: Option<usize>, ask: Ask) {
-        let ask = self.aim(ask);
-        match self.try_acquire(queue, ask) {
-            Ok(true) => {}
-            Ok(false) if ask.work.is_some() => {}
-            Ok(false) => self.check_refusal(ask, ask.allows_wait()),
-            Err(error) => self.check_error(ask, error),
+        let (ask, faults) = (self.aim(ask), self.device.faults_fired());
+        let is_refused = matches!(self.try_acquire(queue, ask), Ok(false));
+        // An eager device completes work when the pool asks after it.
+        if is_refused && ask.ragged && ask.work.is_none() && !self.setup.eager {
+            self.trim(0);
+            let is_served = matches!(self.try_acquire(queue, ask), Ok(true));
+            let is_excused = faults != self.device.faults_fired();
+            assert!(!is_served || is_excused, "promise 5: only a trim makes room for {ask:?}");
         }
     }
 

@@ -6,15 +6,20 @@ mod arena;
 mod audit;
 mod buffers;
 mod device;
+mod epochs;
 mod frontiers;
+mod judge;
 mod memory;
 mod semaphores;
+mod sleepers;
+pub mod verdict;
 mod world;
 
 pub use arena::arena;
 pub use audit::check_accounts;
 pub use buffers::buffers;
 pub use frontiers::frontiers;
+pub use judge::Judged;
 pub use world::{Summary, pool};
 
 /// The place that a number names, among `count`.

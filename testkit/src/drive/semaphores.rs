@@ -267,6 +267,7 @@ impl World<'_> {
             self.sabotaged |= needed > Some(&semaphores.highest(number));
             (semaphores.all[number].handle, semaphores.current[at]) = (None, semaphores.add());
         }
+        self.device.epochs.doubts_all |= self.sabotaged;
     }
 
     pub fn check_semaphores(&mut self) {
@@ -277,7 +278,7 @@ impl World<'_> {
         self.sync();
         let (troubled, oracle) = (self.is_troubled(), &self.device.oracle);
         let Semaphores { all, listeners, cancelled, behind, .. } = &mut self.semaphores;
-        for (known, queried) in all.iter_mut().zip(queried) {
+        for (number, (known, queried)) in all.iter_mut().zip(queried).enumerate() {
             let Some(queried) = queried else { continue };
             let Ok(value) = queried else {
                 assert!(troubled, "nothing failed, but: {queried:?}");
@@ -286,6 +287,7 @@ impl World<'_> {
             };
             assert!(value >= known.value && !known.failed, "a semaphore went back");
             known.value = value;
+            self.device.epochs.seen.insert(Lane::Semaphore(number), value.saturating_add(1));
             let signal = known.signals.iter().find(|signal| signal.value == value);
             assert!(oracle.is_safe(&signal.expect("it was signalled").before, None), "early");
             let next = known.signals.iter().filter(|it| it.value > value).min_by_key(|it| it.value);
@@ -330,7 +332,7 @@ impl World<'_> {
             let last = known.last.take().filter(|last| !matches!(last.is_reached(), Ok(true)));
             if let Some(last) = last {
                 Timepoints::from_iter([last]).fail(injected(ErrorKind::Failed));
-                self.sabotaged = true;
+                (self.sabotaged, self.device.epochs.doubts_all) = (true, true);
             }
         }
     }

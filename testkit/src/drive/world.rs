@@ -1,13 +1,17 @@
 //! A pool and its queues on the simulated device.
 
+use std::sync::Arc;
+
 use fencepool::backend::Completion;
 use fencepool::{Buffer, Deadline, Device, ErrorKind, Event, Pool, PoolBuilder, Queue};
 use fencepool::{Reservation, Result, Token};
 
 use super::device::{Watched, injected};
+use super::judge::Judged;
 use super::semaphores::Semaphores;
+use super::sleepers::Sleeper;
 use super::{pick, take};
-use crate::op::{Ask, Op, Setup};
+use crate::op::{Ask, Manner, Op, Setup};
 use crate::oracle::{Clock, Lane};
 
 /// What a run did, for tests that have to know that it did something.
@@ -17,6 +21,8 @@ pub struct Summary {
     pub faulted: bool,
     /// The pool's own figures, ahead of closing.
     pub stats: fencepool::Stats,
+    /// The answers that the oracle has judged.
+    pub judged: Judged,
 }
 
 pub struct Held {
@@ -32,7 +38,8 @@ pub struct World<'pool> {
     pub setup: Setup,
     pub pool: &'pool Pool,
     pub device: Watched,
-    pub queues: Vec<Queue>,
+    pub sleepers: Vec<Sleeper>,
+    pub queues: Vec<Arc<Queue>>,
     pub buffers: Vec<Held>,
     pub reservations: Vec<Reservation<'pool>>,
     /// Each with the kernel ahead of it.
@@ -44,6 +51,9 @@ pub struct World<'pool> {
     pub sabotaged: bool,
     /// Whether the pool knows that all released memory has completed.
     pub settled: bool,
+    /// Whether a capped request or a rollback may have merged ranges whose frontiers differ.
+    pub merged: bool,
+    pub judged: Judged,
 }
 
 /// Runs `ops` on a pool, then gives everything back and closes it.
@@ -55,7 +65,10 @@ pub fn pool(setup: Setup, ops: &[Op]) -> Summary {
     let mut world = World {
         setup,
         pool: &pool,
-        queues: (0..setup.queues).map(|_| pool.queue().expect("no fault is planned")).collect(),
+        sleepers: Vec::new(),
+        queues: (0..setup.queues)
+            .map(|_| pool.queue().expect("no fault is planned").into())
+            .collect(),
         device,
         buffers: Vec::new(),
         reservations: Vec::new(),
@@ -65,13 +78,16 @@ pub fn pool(setup: Setup, ops: &[Op]) -> Summary {
         stalls: Vec::new(),
         sabotaged: false,
         settled: true,
+        merged: false,
+        judged: Judged::default(),
     };
     for &op in ops {
         world.apply(op);
+        world.poll_sleepers();
         world.sync();
     }
     let stats = world.finish();
-    Summary { faulted: world.device.has_faulted(), stats }
+    Summary { faulted: world.device.has_faulted(), stats, judged: world.judged }
 }
 
 impl World<'_> {
@@ -109,6 +125,9 @@ impl World<'_> {
     fn apply(&mut self, op: Op) {
         let bytes = |units: u8| u64::from(units) * self.setup.unit;
         match op {
+            Op::Alloc { queue, ask, after: None } if ask.manner == Manner::Awaited => {
+                self.alloc_async(self.queue(queue), ask);
+            }
             Op::Alloc { queue, ask, after } => self.alloc(self.queue(queue), ask, after),
             Op::AllocMany { queue, count } => self.alloc_many(self.queue(queue), count.into()),
             Op::Churn { queue, ask } => self.churn(self.queue(queue), ask),
@@ -136,13 +155,16 @@ impl World<'_> {
                 take(stall, &mut self.stalls).into_iter().for_each(|lift| lift(Ok(())));
             }
             Op::Complete { queue } => {
+                // It shows how many of the pool's markers have completed.
+                self.kernel(self.queue(queue));
                 self.device.sim.complete(self.queues[self.queue(queue)].stream());
                 self.check_observer();
             }
             Op::Settle => self.settle(),
             Op::Replace { queue } => {
                 let (at, new) = (self.queue(queue), self.pool.queue());
-                self.unless_troubled(new).into_iter().for_each(|new| self.queues[at] = new);
+                self.sleepers.retain(|sleeper| sleeper.queue != at);
+                self.unless_troubled(new).into_iter().for_each(|new| self.queues[at] = new.into());
             }
             Op::Trim { units } => self.trim(bytes(units)),
             Op::Reserve { units } => self.reserve(bytes(units)),
@@ -154,9 +176,7 @@ impl World<'_> {
                 self.device.plan_fault(Some((after, kind)));
             }
             Op::Fail { queue } => {
-                self.sabotaged = true;
-                let stream = self.queues[self.queue(queue)].stream();
-                self.device.sim.fail(stream, injected(ErrorKind::Failed));
+                self.fail(self.queue(queue), queue >= 128);
             }
             Op::Signal { queue, semaphore, ahead } => {
                 self.signal(queue.map(|it| self.queue(it)), semaphore, ahead);
@@ -176,6 +196,18 @@ impl World<'_> {
         }
         if self.setup.semaphores {
             self.check_semaphores();
+        }
+    }
+
+    /// Unless the host synchronises, the pool has to find out for itself.
+    fn fail(&mut self, queue: usize, synchronizes: bool) {
+        let (lane, queue) = (self.lane(queue), &self.queues[queue]);
+        self.sabotaged = true;
+        self.device.epochs.doubtful.insert(lane);
+        self.device.sim.fail(queue.stream(), injected(ErrorKind::Failed));
+        let has_failed = |error: fencepool::Error| error.kind() != ErrorKind::TimedOut;
+        if synchronizes && queue.synchronize(Deadline::NOW).is_err_and(has_failed) {
+            self.device.epochs.lost.insert(lane);
         }
     }
 
@@ -201,15 +233,29 @@ impl World<'_> {
             self.device.sim.complete_all();
         }
         self.settled = !self.semaphores.is_used();
-        for (event, work) in events.into_iter().flatten() {
-            let complete = self.unless_troubled(event.is_complete()) == Some(true);
+        for (queue, event) in events.into_iter().enumerate() {
+            let answer = event.as_ref().and_then(|(it, _)| self.unless_troubled(it.is_complete()));
+            let (Some((_, work)), Some(complete)) = (event, answer) else {
+                self.device.epochs.lost.insert(self.lane(queue));
+                continue;
+            };
             assert!(!complete || self.device.oracle.is_safe(&work, None), "promise 7");
             assert!(complete || self.is_troubled() || self.semaphores.is_used(), "a queue hangs");
+            // The event's marker is the recording after its kernel.
+            let seen = work.iter().map(|(&lane, count)| (lane, count + 1));
+            self.device.epochs.seen.extend(seen.filter(|_| complete));
+        }
+        // So have the last epochs of queues that have gone.
+        if self.settled && !self.is_troubled() {
+            let lanes: Vec<_> = self.device.oracle.clocks.keys().copied().collect();
+            let seen: Clock = lanes.into_iter().map(|it| (it, self.device.count(it))).collect();
+            self.device.epochs.seen.extend(seen);
+            self.merged = false;
         }
     }
 
     fn finish(&mut self) -> fencepool::Stats {
-        self.check_observer();
+        self.sleepers.clear();
         let stats = self.audit();
         while !self.buffers.is_empty() {
             self.free(0, 0, crate::op::Exit::Drop);

@@ -14,6 +14,7 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario!(adopting_against_closing_the_epoch),
     scenario!(a_borrow_against_closing_the_epoch),
     scenario!(a_gate_against_a_wait_for_the_free_ahead_of_it),
+    scenario!(a_gate_opens_on_a_busy_queue),
     scenario!(a_queue_ends_as_another_begins),
 ];
 
@@ -141,6 +142,18 @@ fn a_gate_against_a_wait_for_the_free_ahead_of_it() {
     both(|| producer.wait_for(&gate.at(1)).unwrap(), || drop(stage.alloc(&consumer, PAGE)));
     consumer.synchronize(Deadline::NEVER).unwrap();
     gate.signal(1).unwrap();
+    stage.finish();
+}
+
+/// Once the gate is open, a wait on the device can serve the request, long before the work ends.
+fn a_gate_opens_on_a_busy_queue() {
+    let (stage, gate) = (Stage::new(heap(1)), Semaphore::new(0).unwrap());
+    let [producer, consumer] = stage.queues();
+    producer.wait_for(&gate.at(1)).unwrap();
+    let stalled = stall(&producer);
+    drop(stage.alloc(&producer, PAGE));
+    both(|| drop(stage.alloc(&consumer, PAGE)), || gate.signal(1).unwrap());
+    resume_last(stalled);
     stage.finish();
 }
 

@@ -2,6 +2,7 @@
 
 use fencepool::internals::shim::futex::set_clock;
 use fencepool::{Deadline, ErrorKind, Request};
+use fencepool_testkit::op::Setup;
 
 use crate::explore::{Scenario, both, scenario, settle};
 use crate::stage::{PAGE, Stage, heap, resume_last, stall};
@@ -11,6 +12,7 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario!(its_free_against_its_allocation),
     scenario!(two_threads_park_one_queue),
     scenario!(its_memory_and_handle_outlast_its_work),
+    scenario!(a_fair_line_lets_the_free_behind_one_through),
     scenario!(a_time_out_fails_the_queue),
 ];
 
@@ -58,6 +60,19 @@ fn its_memory_and_handle_outlast_its_work() {
     let (second, ()) = both(|| stage.transient(&other, PAGE), || drop(first));
     resume_last(stalled);
     drop(second);
+    stage.finish();
+}
+
+/// The first in line needs memory whose free is behind the second.
+fn a_fair_line_lets_the_free_behind_one_through() {
+    let stage = Stage::new(Setup { fair: true, ..heap(2) });
+    let [one, other] = stage.queues();
+    let held = stage.alloc(&other, PAGE);
+    let large = stage.transient(&one, 2 * PAGE);
+    settle();
+    drop((stage.transient(&other, PAGE / 2), held));
+    [one, other].iter().for_each(|queue| queue.synchronize(Deadline::NEVER).unwrap());
+    drop(large);
     stage.finish();
 }
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
 use fencepool::{Buffer, Deadline, Error, ErrorKind, Frontier, Outcome, Queue, Result, Semaphore};
+use fencepool_testkit::drive::verdict::on_a_queue;
 use fencepool_testkit::drive::{pick, take};
 use fencepool_testkit::op::{Ask, BLOCK, Exit, Manner, Op, Shape, Touch};
 use shuttle::future::block_on;
@@ -89,7 +90,9 @@ impl Crowd<'_> {
         };
         narrate(format_args!("{result:?}"));
         // A request can be too large for the budget of the moment.
+        let is_pending_only = matches!(op, Op::Alloc { ask, .. } | Op::Acquire { ask, .. } | Op::Observe { ask } if ask.pending_only);
         match result {
+            Err(error) if is_pending_only && error.kind() == ErrorKind::OutOfMemory => {}
             Err(error) if ![ErrorKind::TimedOut, ErrorKind::TooLarge].contains(&error.kind()) => {
                 assert!(self.is_troubled(), "nothing failed, but {op:?} gave: {error}");
             }
@@ -134,25 +137,21 @@ impl Crowd<'_> {
         let Some((ask, size)) = self.fit(ask) else { return Ok(()) };
         let list = after.and_then(|event| self.event(event));
         let enqueue = || queue.enqueue().after(list.as_slice());
-        let request =
-            |deadline| ask.request(UNIT).pending_only(ask.pending_only).deadline(deadline);
-        let sleeper = Some((ask, ask.device_wait != Some(fencepool::DeviceWait::Never)));
+        let (request, sleeper) = (|at| ask.request(UNIT).deadline(at), Some(on_a_queue(ask)));
         let buffer = match ask.manner {
             Manner::AtOnce => enqueue().alloc(request(Deadline::NOW)),
             Manner::Blocking => self.patiently(sleeper, |at| enqueue().alloc(request(at))),
             Manner::Awaited => {
                 self.patiently(sleeper, |at| block_on(queue.alloc_async(request(at))))
             }
+            Manner::Transient if !self.parks => enqueue().alloc(request(Deadline::NOW)),
             Manner::Transient => {
-                let request = ask.request(UNIT).dedicated(false);
+                let request = ask.request(UNIT).dedicated(false).pending_only(false);
                 let buffer = self.park(queue, |at| enqueue().alloc_transient(request.deadline(at)));
                 return self.keep(queue, self.stage.hold(buffer?));
             }
         };
-        match buffer {
-            Err(error) if ask.pending_only && error.kind() == ErrorKind::OutOfMemory => Ok(()),
-            buffer => self.grant(queue, buffer?, (ask, size)),
-        }
+        self.grant(queue, buffer?, (ask, size))
     }
 
     fn alloc_many(&self, queue: &Arc<Queue>, count: u64) -> Result<()> {
@@ -237,7 +236,10 @@ impl Crowd<'_> {
         let (reservation, is_ready) = loop {
             if ask.manner != Manner::AtOnce {
                 let allocate = |at| pool.allocate(request.deadline(at), &known);
-                break (self.patiently(Some((ask, false)), allocate)?, true);
+                break (
+                    self.patiently(Some(Ask { device_wait: None, work: None, ..ask }), allocate)?,
+                    true,
+                );
             }
             match pool.acquire(request, &known)? {
                 Outcome::CallAgain(from) => request = request.resume(from),

@@ -59,6 +59,8 @@ struct Crowd<'pool> {
     stage: &'pool Stage,
     table: Mutex<Table<'pool>>,
     waits: Arc<referee::Waits>,
+    /// Whether there are transient buffers, beside which the oracle can judge no refusal.
+    parks: bool,
 }
 
 impl<'pool> Crowd<'pool> {
@@ -91,7 +93,7 @@ fn run(adjust: fn(Setup) -> Setup) {
     let stage = Stage::new(setup);
     let queues = (0..setup.queues).map(|_| Arc::new(stage.pool.queue().unwrap())).collect();
     let table = Mutex::new(Table { queues, ..Table::default() });
-    let crowd = Crowd { stage: &stage, table, waits: Arc::default() };
+    let crowd = Crowd { stage: &stage, table, waits: Arc::default(), parks: random.bool() };
     // A worker that is not held up is seldom as far behind as a GPU.
     for queue in (0..setup.queues as u8).filter(|_| random.bool()) {
         crowd.apply(Op::Stall { queue }, false);

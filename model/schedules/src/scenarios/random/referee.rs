@@ -10,15 +10,17 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use fencepool::internals::shim::futex::set_clock;
 use fencepool::{Buffer, Deadline, ErrorKind, Queue, Result};
 use fencepool_testkit::drive::take;
-use fencepool_testkit::op::Ask;
+use fencepool_testkit::drive::verdict::{Answer, fault, need};
+use fencepool_testkit::op::{Ask, Shape};
+use fencepool_testkit::oracle::Standing;
 
 use super::Crowd;
 use crate::explore::{narrate, reach, settle};
 use crate::stage::UNIT;
 
 enum Sleeper {
-    /// A request for memory, and whether a wait on the device would serve it.
-    Request(Ask, bool),
+    /// A request for memory, with its wait on the device made explicit.
+    Request(Ask),
     /// A transient allocation that no work has got past.
     Parked,
     Other,
@@ -83,8 +85,8 @@ impl Crowd<'_> {
         state.has_failed || is_squeezed || self.stage.books.lock().has_faulted
     }
 
-    /// Whether memory may lie behind a gate that has opened, on a queue that is still busy. The pool
-    /// could wait for that on the device, but hears of it only when the work has completed.
+    /// Whether memory may lie behind a gate that has opened, on a queue that is still busy. If that
+    /// queue inherited the gate from another, the pool hears only when the work has completed.
     fn is_late_to_hear(&self) -> bool {
         self.waits.state().has_gates && !self.table().stalls.is_empty()
     }
@@ -92,10 +94,10 @@ impl Crowd<'_> {
     /// Makes a call that may sleep.
     pub fn patiently<T>(
         &self,
-        request: Option<(Ask, bool)>,
+        request: Option<Ask>,
         call: impl FnOnce(Deadline) -> Result<T>,
     ) -> Result<T> {
-        let sleeper = request.map_or(Sleeper::Other, |(ask, waits)| Sleeper::Request(ask, waits));
+        let sleeper = request.map_or(Sleeper::Other, Sleeper::Request);
         let deadline = self.waits.begin(sleeper);
         let result = call(Deadline::at(deadline));
         self.waits.end(deadline, result.is_ok());
@@ -158,31 +160,44 @@ impl Crowd<'_> {
         set_clock(deadline);
     }
 
-    /// Promise 5: the pool has no memory that could serve a request which is asleep.
+    /// Promise 5: the pool has nothing that could serve a request which is asleep.
     fn judge(&self) {
         let state = self.waits.state();
         let requests = state.sleepers.values().filter_map(|sleeper| match *sleeper {
-            Sleeper::Request(ask, may_wait) => Some((ask, may_wait)),
+            Sleeper::Request(ask) => Some(ask),
             _ => None,
         });
         let requests: Vec<_> = requests.collect();
-        let is_known = !state.has_transients;
+        let is_everyone = requests.len() == state.sleepers.len();
+        // The oracle does not know where transient buffers lie.
+        let is_known = !state.has_transients && !self.stage.books.lock().has_faulted;
         drop(state);
-        requests.first().inspect(|_| reach("slept"));
-        if !is_known || self.is_troubled() || self.stage.setup.fair {
+        if requests.is_empty() || !is_known {
             return;
         }
-        let is_idle = self.table().stalls.is_empty();
-        let is_late = self.is_late_to_hear();
-        for (ask, may_wait) in requests {
-            let usable = is_idle || may_wait && !is_late;
+        reach("slept");
+        let (is_idle, is_troubled) = (self.table().stalls.is_empty(), self.is_troubled());
+        let has_gates = self.waits.state().has_gates;
+        // Which epochs a stall holds up depends on the schedule, so it is taken to hold up all.
+        let standing = match () {
+            _ if is_troubled => Standing::Doubtful,
+            _ if is_idle => Standing::Complete,
+            _ if has_gates => Standing::Pending,
+            _ => Standing::Waitable,
+        };
+        let setup = self.stage.setup;
+        let faults = requests.iter().map(|&ask| {
             let footprint = self.stage.pool.conform(ask.request(UNIT));
             let footprint = footprint.expect("a request that can never succeed does not sleep");
-            let (want, books) = ((footprint.size, footprint.alignment), self.stage.books.lock());
-            let member = self.stage.setup.member(ask);
-            let room = member.and_then(|member| books.oracle.room(member, want, |_| usable));
-            assert_eq!(room, None, "promise 5: {ask:?} sleeps, and there is room");
-        }
+            let oracle = &self.stage.books.lock().oracle;
+            let outlook = oracle.outlook(need(setup, oracle, ask, footprint), |_| standing);
+            let fault = fault(setup.shape == Shape::Shards, (ask, true), outlook, Answer::Asleep);
+            fault.map(|fault| format!("{fault}: {ask:?} sleeps, with {outlook:?}"))
+        });
+        let faults: Vec<_> = faults.flatten().collect();
+        // In a fair pool, one of them is first in line and has a right to sleep.
+        let allowed = if setup.fair { requests.len() - usize::from(is_everyone) } else { 0 };
+        assert!(faults.len() <= allowed, "{faults:?}");
     }
 
     /// Gives everything back, and closes the pool.

@@ -3,8 +3,12 @@
 //! It is told what the device was given and what the pool handed out, and panics when the two
 //! together break a promise. It uses nothing of fencepool's.
 
+mod outlook;
+
 use std::collections::BTreeMap;
 use std::ops::Range;
+
+pub use outlook::{Need, Outlook, Standing};
 
 /// Something that work is counted on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -37,11 +41,20 @@ pub struct Chunk {
     pub member: Option<usize>,
 }
 
-/// A range, and the work that has been given its bytes, under this owner or an earlier one.
+/// What a range's owners have left on it.
+#[derive(Clone, Debug, Default)]
+pub struct Past {
+    /// The work that has been given its bytes. Nothing may be handed out ahead of this.
+    pub work: Clock,
+    /// All that the pool was told to wait for. Nothing may be held back after this.
+    pub death: Clock,
+}
+
+/// A range, its past, and the work of its present owner.
 #[derive(Clone, Debug)]
 struct Touched {
     range: Range<u64>,
-    earlier: Clock,
+    past: Past,
     own: Clock,
 }
 
@@ -59,6 +72,8 @@ pub struct Oracle {
     chunks: BTreeMap<u64, Chunk>,
     live: BTreeMap<u64, Touched>,
     released: Vec<Touched>,
+    /// Chunks that the driver would not take back.
+    condemned: Vec<Range<u64>>,
 }
 
 fn overlap(one: &Range<u64>, other: &Range<u64>) -> bool {
@@ -76,6 +91,11 @@ impl Oracle {
     /// What later work on `stream` is ordered after.
     pub fn clock(&self, stream: Lane) -> Clock {
         self.clocks.get(&stream).cloned().unwrap_or_default()
+    }
+
+    /// Whether later work on `stream` is ordered after so much of `lane`.
+    pub fn is_after(&self, stream: Lane, lane: Lane, count: u64) -> bool {
+        self.clocks.get(&stream).and_then(|clock| clock.get(&lane)) >= Some(&count)
     }
 
     /// Orders a stream's later work after `clock`.
@@ -105,27 +125,35 @@ impl Oracle {
         chunk.member = None;
     }
 
+    /// The driver has refused to take a chunk back.
+    pub fn condemn(&mut self, start: u64) {
+        self.condemned.extend(self.chunks.get(&start).map(|chunk| chunk.range.clone()));
+    }
+
     /// The driver has been given memory back.
     pub fn decommit(&mut self, start: u64) {
         let range = self.chunks.remove(&start).expect("the memory was committed").range;
         let held = self.live.values().find(|live| overlap(&live.range, &range));
         assert!(held.is_none(), "promise 1: {held:x?} went back to the driver");
-        let work = self.exhume(&range).unwrap_or_default();
+        let work = self.exhume(&range).unwrap_or_default().work;
+        self.condemned.retain(|other| *other != range);
         assert!(self.is_safe(&work, None), "promise 2: {range:x?} went back ahead of {work:?}");
     }
 
-    /// Takes `range` out of what is released, and returns the work on it, if it had an owner.
-    fn exhume(&mut self, range: &Range<u64>) -> Option<Clock> {
-        let mut work = None;
+    /// Takes `range` out of what is released, and returns its past, if it had an owner.
+    fn exhume(&mut self, range: &Range<u64>) -> Option<Past> {
+        let mut past = None::<Past>;
         for old in
             self.released.extract_if(.., |old| overlap(&old.range, range)).collect::<Vec<_>>()
         {
-            join(work.get_or_insert_default(), &old.earlier);
+            let past = past.get_or_insert_default();
+            join(&mut past.work, &old.past.work);
+            join(&mut past.death, &old.past.death);
             let rests = [old.range.start..range.start, range.end..old.range.end];
             let rests = rests.into_iter().filter(|rest| !rest.is_empty());
             self.released.extend(rests.map(|range| Touched { range, ..old.clone() }));
         }
-        work
+        past
     }
 
     /// The pool has handed out a range. Returns whether any of it had an owner before.
@@ -135,16 +163,16 @@ impl Oracle {
         assert!(other.is_none(), "promise 1: {range:x?} overlaps {other:x?}");
         let within = |(run, _): &(Range<u64>, _)| run.start <= range.start && range.end <= run.end;
         assert!(self.runs().iter().any(within), "promise 1: {range:x?} is not committed");
-        let earlier = self.exhume(&range);
-        let was_used = earlier.is_some();
-        let (earlier, own) = (earlier.unwrap_or_default(), Clock::new());
-        self.live.insert(range.start, Touched { range, earlier, own });
+        let past = self.exhume(&range);
+        let was_used = past.is_some();
+        let (past, own) = (past.unwrap_or_default(), Clock::new());
+        self.live.insert(range.start, Touched { range, past, own });
         was_used
     }
 
     /// The pool says that `stream`, or the host, may touch the range at `address` from now on.
     pub fn admit(&self, address: u64, stream: Option<Lane>) {
-        let Touched { range, earlier, .. } = &self.live[&address];
+        let Touched { range, past: Past { work: earlier, .. }, .. } = &self.live[&address];
         assert!(
             self.is_safe(earlier, stream),
             "promise 2: {stream:?} got {range:x?} ahead of {earlier:?}; it is after {:?}, and \
@@ -156,18 +184,33 @@ impl Oracle {
 
     /// The work of the earlier owners of the live range at `address`.
     pub fn earlier(&self, address: u64) -> &Clock {
-        &self.live[&address].earlier
+        &self.live[&address].past.work
     }
 
     /// `work` touches the range at `address`.
     pub fn touch(&mut self, address: u64, work: &Clock) {
-        join(&mut self.live.get_mut(&address).expect("the range is live").own, work);
+        join(&mut self.owned(address).own, work);
+        self.keep_until(address, work);
+    }
+
+    /// The pool has been told to keep the range at `address` until `clock`, with or without work.
+    pub fn keep_until(&mut self, address: u64, clock: &Clock) {
+        join(&mut self.owned(address).past.death, clock);
+    }
+
+    /// The range at `address` has become a buffer, whose birth stands for all that came before.
+    pub fn rebirth(&mut self, address: u64, birth: Clock) {
+        self.owned(address).past.death = birth;
+    }
+
+    fn owned(&mut self, address: u64) -> &mut Touched {
+        self.live.get_mut(&address).expect("the range is live")
     }
 
     /// The range at `address` has been released.
     pub fn release(&mut self, address: u64) {
         let mut gone = self.live.remove(&address).expect("the range is live");
-        join(&mut gone.earlier, &std::mem::take(&mut gone.own));
+        join(&mut gone.past.work, &std::mem::take(&mut gone.own));
         self.released.push(gone);
     }
 
@@ -184,7 +227,7 @@ impl Oracle {
 
     /// The released bytes that unfinished work may touch.
     pub fn busy(&self) -> u64 {
-        let busy = self.released.iter().filter(|gone| !self.is_safe(&gone.earlier, None));
+        let busy = self.released.iter().filter(|gone| !self.is_safe(&gone.past.work, None));
         busy.map(|gone| gone.range.end - gone.range.start).sum()
     }
 
@@ -208,26 +251,5 @@ impl Oracle {
             slab = Some(chunk.slab);
         }
         runs
-    }
-
-    /// A place for `size` bytes in `member`'s memory, free, and with only work that is `usable`.
-    pub fn room(
-        &self,
-        member: usize,
-        (size, alignment): (u64, u64),
-        usable: impl Fn(&Clock) -> bool,
-    ) -> Option<u64> {
-        let barred = self.released.iter().filter(|gone| !usable(&gone.earlier));
-        let taken: Vec<_> = self.live.values().chain(barred).map(|it| &it.range).collect();
-        let runs = self.runs().into_iter().filter(|(_, its)| *its == Some(member));
-        runs.into_iter().find_map(|(run, _)| {
-            let starts = taken.iter().map(|range| range.end).chain([run.start]);
-            starts.map(|start| start.next_multiple_of(alignment)).find(|&start| {
-                let place = start..start + size;
-                run.start <= place.start
-                    && place.end <= run.end
-                    && !taken.iter().any(|range| overlap(range, &place))
-            })
-        })
     }
 }
