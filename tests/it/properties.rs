@@ -120,14 +120,25 @@ fn the_promises_hold_whichever_driver_call_fails() {
             semaphores: seed % 3 == 1,
             ..setup
         });
-        // The count of calls can vary with the ids of timelines, so this goes on until none is left.
-        for out_of_memory in [false, true] {
-            let with_fault = |&after: &u16| {
-                drive::pool(setup, &[&[Op::Fault { after, out_of_memory }], &ops[..]].concat())
-                    .faulted
-            };
-            let calls = (0..).take_while(with_fault).count();
-            assert!(calls > 10, "{shape:?} makes only {calls} calls");
-        }
+        fail_each_call(setup, &ops);
+    }
+}
+
+#[test]
+fn the_promises_hold_whichever_call_of_a_move_fails() {
+    let tight = |setup| Setup { shape: Shape::Pages, pages: 6, ..setup };
+    let scripts = (0..2000).map(|seed| script(seed, 40, tight));
+    let moving = scripts.filter(|(setup, ops)| drive::pool(*setup, ops).moved != 0);
+    assert_eq!(moving.take(3).map(|(setup, ops)| fail_each_call(setup, &ops)).count(), 3);
+}
+
+/// The count of calls can vary with the ids of timelines, so this goes on until none is left.
+fn fail_each_call(setup: Setup, ops: &[Op]) {
+    for out_of_memory in [false, true] {
+        let with_fault = |&after: &u16| {
+            drive::pool(setup, &[&[Op::Fault { after, out_of_memory }], ops].concat()).faulted
+        };
+        let calls = (0..).take_while(with_fault).count();
+        assert!(calls > 10, "{setup:?} makes only {calls} calls");
     }
 }

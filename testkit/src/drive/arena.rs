@@ -201,7 +201,7 @@ impl<'pool> Run<'pool, '_> {
             let is_hopeless = is_hopeless && ask.work.is_none();
             let ask = if answer == Answer::Refused { Ask { work: None, ..ask } } else { ask };
             let outlook = Outlook { is_hopeless: is_hopeless && alignment == self.unit, ..outlook };
-            if let Some(fault) = fault(false, (ask, true), outlook, answer) {
+            if let Some(fault) = fault(crate::op::Shape::Slabs, (ask, true), outlook, answer) {
                 panic!("{fault}: {answer:?} for {ask:?}, with {outlook:x?}");
             }
         }

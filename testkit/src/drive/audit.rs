@@ -49,6 +49,9 @@ impl World<'_> {
         let stats = self.pool.stats();
         self.sync();
         check_accounts(&self.device.oracle, &stats, self.is_troubled());
+        // A page stays with the driver until its last mapping has gone.
+        let held = self.device.sim.committed_bytes();
+        assert!(held == stats.committed_bytes || self.is_troubled(), "the driver holds {held}");
         let doubtful = self.device.oracle.doubtful(self.standing(None));
         assert!(
             stats.quarantined_bytes <= doubtful || self.merged,

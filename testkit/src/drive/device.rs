@@ -17,6 +17,10 @@ pub fn injected(kind: ErrorKind) -> Error {
     Error::new(kind, "injected")
 }
 
+fn range_of(ranges: &[u64], address: u64) -> u64 {
+    *ranges.iter().rfind(|&&start| start <= address).expect("a page is in a virtual range")
+}
+
 #[derive(Default)]
 struct Faults {
     /// How many more calls pass, and how the next one fails.
@@ -36,6 +40,10 @@ pub struct Watched {
     /// How many times memory has been committed, and a stream made to wait.
     pub commits: u64,
     pub waits: u64,
+    /// How many pages have moved.
+    pub moved: u64,
+    /// Whether the pool has gathered pages to move. Each run of them gets one frontier.
+    pub has_gathered: bool,
     /// How many calls on streams and markers have been failed.
     pub stream_faults: u64,
     /// The member that memory committed from now on belongs to.
@@ -76,6 +84,8 @@ impl Watched {
             epochs,
             commits,
             waits,
+            moved: 0,
+            has_gathered: false,
             stream_faults: 0,
             member,
             faults,
@@ -160,10 +170,15 @@ impl Watched {
                 }
                 Call::Reserve { address, .. } => self.ranges.push(address),
                 Call::Commit { address, size } => {
-                    let slab = self.ranges.iter().rfind(|&&start| start <= address);
-                    let slab = *slab.expect("a page is in a virtual range");
+                    let slab = range_of(&self.ranges, address);
                     oracle.commit(Chunk { range: address..address + size, slab, member });
                 }
+                Call::Retire { address, .. } => oracle.retire(address),
+                Call::Remap { address, .. } => {
+                    oracle.remap(address, range_of(&self.ranges, address));
+                    (self.moved, self.has_gathered) = (self.moved + 1, true);
+                }
+                Call::Unmap { address, .. } => oracle.unmap(address),
                 Call::Release { address, .. } | Call::Decommit { address, .. } => {
                     oracle.decommit(address);
                 }
@@ -193,6 +208,7 @@ impl Watched {
             Call::Release { address, .. } | Call::Decommit { address, .. } => {
                 return self.oracle.condemn(address);
             }
+            Call::Retire { .. } | Call::Remap { .. } => return self.has_gathered = true,
             Call::Query { marker } | Call::Notify { marker } => {
                 self.epochs.doubtful.insert(self.markers.get(&marker).expect(UNRECORDED).0);
             }

@@ -4,7 +4,7 @@ use fencepool::{Error, ErrorKind};
 
 use super::verdict::{Answer, fault, need};
 use super::world::World;
-use crate::op::{Ask, Shape};
+use crate::op::Ask;
 use crate::oracle::{Lane, Outlook, Past, Standing};
 
 /// A request that is about to be made.
@@ -88,13 +88,20 @@ impl World<'_> {
         // What is left of a merged run waits for all of it, and the log does not say what was merged.
         if self.merged {
             let waitable = outlook.waitable.filter(|_| !self.semaphores.is_used());
-            outlook =
-                Outlook { ready: None, waitable, can_grow: false, is_settled: false, ..outlook };
+            outlook = Outlook {
+                ready: None,
+                waitable,
+                can_grow: false,
+                can_move: false,
+                can_move_waiting: outlook.can_move_waiting && !self.semaphores.is_used(),
+                is_settled: false,
+                ..outlook
+            };
         }
         if self.device.faults_fired() == case.faults && !(self.merged && self.is_troubled()) {
             self.judged.note(answer, self.is_troubled());
             if let Some(fault) =
-                fault(self.setup.shape == Shape::Shards, (ask, is_first), outlook, answer)
+                fault(self.setup.shape, (ask, is_first), outlook, answer)
             {
                 panic!("{fault}: {answer:?} for {ask:?}, with {outlook:x?}");
             }

@@ -1,5 +1,6 @@
 //! Holds the answer to a request against the order in which a pool has to try things: memory that
-//! the requester dominates or that has completed, growth, a wait on the device, and only then sleep.
+//! the requester dominates or that has completed, growth, a wait on the device, moving pages, and only
+//! then sleep.
 
 use fencepool::{DeviceWait, Footprint};
 
@@ -50,12 +51,16 @@ pub fn need(setup: Setup, oracle: &Oracle, ask: Ask, footprint: Footprint) -> Ne
 /// Why the answer is wrong, if it is. The request's `device_wait` has been made explicit.
 /// `is_first` is false for a request that others stand ahead of in a fair pool.
 pub fn fault(
-    has_shards: bool,
+    shape: Shape,
     (ask, is_first): (Ask, bool),
     outlook: Outlook,
     answer: Answer,
 ) -> Option<&'static str> {
     let Outlook { ready, waitable, soon, .. } = outlook;
+    let has_shards = shape == Shape::Shards;
+    // Pages move only within a shard.
+    let moves = shape == Shape::Pages && ask.growth && !ask.dedicated;
+    let can_move = moves && (outlook.can_move || ask.allows_wait() && outlook.can_move_waiting);
     let can_grow = ask.growth && outlook.can_grow;
     let waits_first = ask.device_wait == Some(DeviceWait::BeforeGrowth);
     // A queue tries all that its own shard offers before it looks in another, and a request whose
@@ -83,6 +88,7 @@ pub fn fault(
             (ready.is_some(), "promise 5: there is room"),
             (can_grow, "promise 5: the pool can grow"),
             (ask.allows_wait() && waitable.is_some(), "promise 5: a wait could serve it"),
+            (can_move, "promise 5: moving pages could serve it"),
             (outlook.is_hopeless, "promise 7: it can never fit, yet waits"),
         ],
     };

@@ -19,6 +19,8 @@ use crate::oracle::{Clock, Lane};
 pub struct Summary {
     /// Whether a call to the driver was failed.
     pub faulted: bool,
+    /// How many pages have moved.
+    pub moved: u64,
     /// The pool's own figures, ahead of closing.
     pub stats: fencepool::Stats,
     /// The answers that the oracle has judged.
@@ -51,7 +53,7 @@ pub struct World<'pool> {
     pub sabotaged: bool,
     /// Whether the pool knows that all released memory has completed.
     pub settled: bool,
-    /// Whether a capped request or a rollback may have merged ranges whose frontiers differ.
+    /// Whether a capped request, a move or a rollback may have merged ranges whose frontiers differ.
     pub merged: bool,
     pub judged: Judged,
 }
@@ -87,7 +89,7 @@ pub fn pool(setup: Setup, ops: &[Op]) -> Summary {
         world.sync();
     }
     let stats = world.finish();
-    Summary { faulted: world.device.has_faulted(), stats, judged: world.judged }
+    Summary { faulted: world.device.has_faulted(), moved: world.device.moved, stats, judged: world.judged }
 }
 
 impl World<'_> {
@@ -113,6 +115,7 @@ impl World<'_> {
         self.device.poll();
         self.semaphores.note_progress(&mut self.device.oracle);
         self.device.read_log();
+        self.merged |= std::mem::take(&mut self.device.has_gathered);
     }
 
     /// The result of a call that fails only if something has.

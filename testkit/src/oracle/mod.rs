@@ -3,6 +3,7 @@
 //! It is told what the device was given and what the pool handed out, and panics when the two
 //! together break a promise. It uses nothing of fencepool's.
 
+mod moves;
 mod outlook;
 
 use std::collections::BTreeMap;
@@ -74,6 +75,7 @@ pub struct Oracle {
     released: Vec<Touched>,
     /// Chunks that the driver would not take back.
     condemned: Vec<Range<u64>>,
+    moves: moves::Moves,
 }
 
 fn overlap(one: &Range<u64>, other: &Range<u64>) -> bool {

@@ -54,6 +54,10 @@ pub struct Outlook {
     pub can_grow: bool,
     /// The same once what is pending has completed.
     pub can_grow_soon: bool,
+    /// Whether the whole pages that need no wait, and growth, add up to it.
+    pub can_move: bool,
+    /// The same with pages that need a wait on the device.
+    pub can_move_waiting: bool,
     /// Whether it is sure to fit beside quarantined memory, once all else has been released.
     pub fits_in_the_end: bool,
     /// Whether it is sure not to.
@@ -101,12 +105,19 @@ impl Oracle {
             live.chain(self.barred(worst, &standing)).collect::<Vec<_>>()
         };
         let doubtful = self.barred(Standing::Doubtful, &standing);
+        // Other members' memory does not move, so it helps only by going back to the driver.
+        let others = self.kept(&with_live(Standing::Dominated));
+        let others = others.iter().filter(|chunk| chunk.member != need.member);
+        let others: Vec<_> = others.map(|chunk| chunk.range.clone()).collect();
+        let can_move = |worst| self.can_grow(need, &[with_live(worst), others.clone()].concat());
         Outlook {
             ready: self.place(need, &with_live(Standing::Waitable)),
             waitable: self.place(need, &with_live(Standing::Pending)),
             soon: self.place(need, &with_live(Standing::Doubtful)),
             can_grow: self.can_grow(need, &with_live(Standing::Dominated)),
             can_grow_soon: self.can_grow(need, &with_live(Standing::Doubtful)),
+            can_move: can_move(Standing::Waitable),
+            can_move_waiting: can_move(Standing::Pending),
             fits_in_the_end: self.place(need, &doubtful).is_some()
                 || self.can_grow(need, &doubtful),
             is_hopeless: self.is_hopeless(need, &self.barred(Standing::Lost, &standing)),

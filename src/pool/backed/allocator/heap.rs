@@ -39,12 +39,10 @@ impl Heap {
         demand: &Demand<'_>,
         page: u64,
     ) -> Growth {
-        let Demand { want, commit, effort, .. } = *demand;
+        let Demand { want, commit, .. } = *demand;
         let plan = self.with(&Table, |ranges| {
             let Some(reach) = &demand.reach else { return Some((ranges.hole(commit)?, None)) };
-            let bounds = effort.bounds();
-            let plan = (ranges.plan(want, page, reach, bounds))
-                .or_else(|| ranges.plan(want, page, reach, (usize::MAX, bounds.1)))?;
+            let plan = demand.plan(ranges, page, reach)?;
             let taken = (plan.bytes == 0).then(|| ranges.take_planned(&plan));
             Some((plan, taken))
         });
@@ -116,6 +114,20 @@ impl Heap {
         }
         self.with(&Table, |ranges| ranges.punch(span.node, left, page));
         result
+    }
+}
+
+impl Demand<'_> {
+    /// The pages to commit. If none of the holes that its effort weighs will do, it weighs them all.
+    pub(super) fn plan(
+        &self,
+        ranges: &Ranges<Growing>,
+        page: u64,
+        reach: &Reach<'_, Table>,
+    ) -> Option<Plan> {
+        let (holes, steps) = self.effort.bounds();
+        let among = |holes| ranges.plan(self.want, page, reach, (holes, steps));
+        among(holes).or_else(|| among(usize::MAX))
     }
 }
 

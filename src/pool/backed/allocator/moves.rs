@@ -26,7 +26,7 @@ impl Heap {
         let Some((page, reach)) = backing.page.zip(demand.reach) else { return Ok(false) };
         let gathered = self.with(&Table, |ranges| {
             ranges.harvest(&Table);
-            let plan = ranges.plan(demand.want, page, &reach, demand.effort.bounds())?;
+            let plan = demand.plan(ranges, page, &reach)?;
             let bytes = plan.bytes.checked_sub(headroom & !(page - 1)).filter(|&it| it != 0)?;
             Some((ranges.gather(bytes, page, &reach, &plan.window)?, plan.pages))
         });
