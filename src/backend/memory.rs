@@ -204,7 +204,7 @@ pub unsafe trait Memory: Debug + Send + Sync + 'static {
     /// As for `commit`, of each page.
     unsafe fn commit_run(&self, range: &Slab, offset: u64, pages: u64) -> Result<(), Unfinished> {
         let size = self.page_size().ok_or_else(no_pages)?;
-        // SAFETY: the caller's, and nothing has touched a page that is undone.
+        // SAFETY: each page of the run is uncommitted, and nothing has touched one that is undone.
         unsafe {
             Unfinished::run(
                 pages,

@@ -69,7 +69,7 @@ impl Handle {
     unsafe fn write(&self, address: u64) {
         let Cell { place: (slab, offset), generation, .. } = *self.0;
         if let Some(first) = slab.host_pointer() {
-            // SAFETY: the caller's. The cell lies in the slab. A backend aligns only device addresses.
+            // SAFETY: the cell lies in the slab, and nothing reads it now. Its host address may be unaligned.
             unsafe { first.add(offset as usize).cast().write_unaligned([address, generation]) };
         }
     }

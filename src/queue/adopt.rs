@@ -85,7 +85,7 @@ impl Queue {
         }
         let external = External::new(&self.pool.core.site, (slab, properties), release)?;
         let backing = Backing::External(Box::new(external));
-        // SAFETY: the caller's.
+        // SAFETY: the memory stays valid until `release` runs, and only this buffer reaches it.
         let shared = unsafe { Shared::new(backing, (address, len), self.now(), self.slot) };
         Ok(self.kept_if_captured(Buffer::from_shared(shared)))
     }

@@ -43,7 +43,7 @@ impl Queue {
     ///
     /// As for that call.
     pub unsafe fn free_raw(&self, address: u64) -> Result<()> {
-        // SAFETY: the caller's.
+        // SAFETY: with no events to wait for, the two calls have one contract.
         unsafe { self.enqueue().free_raw(address) }
     }
 
@@ -188,7 +188,7 @@ impl<'a> Enqueue<'a> {
         let free = move |completed: Result<()>| {
             // First, since the driver may hand the address out again at once.
             theirs.foreign.lock().remove(&address);
-            // SAFETY: the caller's, and the work has completed.
+            // SAFETY: the pointer was given up to this call, and the work that used it has completed.
             done(completed.and_then(|()| unsafe { memory.free_foreign(address) }));
         };
         defer(move || death.clone(), free)

@@ -108,7 +108,7 @@ impl<S: Store> Ranges<S> {
     /// the unit that it pins, or `None` for whole slabs.
     pub fn pinned(&self, page: Option<u64>) -> (u64, u64) {
         let (mut bytes, mut slabs) = (self.counts.quarantined, 0);
-        self.gaps(|gap| {
+        self.gaps(false, |gap| {
             bytes += gap.pinned(page);
             slabs += u64::from(!gap.is_below_quarantine);
         });
@@ -116,10 +116,11 @@ impl<S: Store> Ranges<S> {
     }
 
     /// The most bytes at the request's alignment that could ever be free beside a quarantined range,
-    /// if the pool can commit `growth` bytes besides those that are pinned.
+    /// if the pool can commit `growth` bytes besides those that are pinned. A healthy slab counts too:
+    /// it may have an aligned place, where a new one would need padding that does not fit.
     pub fn room_beside_quarantine(&self, want: Want, page: Option<u64>, growth: u64) -> u64 {
         let mut room = 0;
-        self.gaps(|gap| {
+        self.gaps(page.is_none(), |gap| {
             let start = gap.start.checked_next_multiple_of(want.alignment).unwrap_or(u64::MAX);
             let Some(page) = page.filter(|_| gap.end - gap.start > gap.pinned(page) + growth)
             else {
@@ -134,15 +135,17 @@ impl<S: Store> Ranges<S> {
         room
     }
 
-    /// Reports each stretch of a slab that lies beside a quarantined node.
-    fn gaps(&self, mut visit: impl FnMut(Gap)) {
-        let mut index = if self.counts.quarantined == 0 { RING } else { self.node(RING).next };
+    /// Reports each stretch of a slab that lies beside a quarantined node, and if asked, each slab
+    /// that has none.
+    fn gaps(&self, healthy: bool, mut visit: impl FnMut(Gap)) {
+        let has_any = healthy || self.counts.quarantined != 0;
+        let mut index = if has_any { self.node(RING).next } else { RING };
         let (mut start, mut is_above_quarantine) = (self.start(index), false);
         while index != RING {
             let node = self.node(index);
             let is_below_quarantine = node.state == State::Quarantined;
             if is_below_quarantine || node.state == State::Edge {
-                if is_below_quarantine || is_above_quarantine {
+                if healthy || is_below_quarantine || is_above_quarantine {
                     visit(Gap { start, end: node.start, is_above_quarantine, is_below_quarantine });
                 }
                 (start, is_above_quarantine) = (self.end(index), is_below_quarantine);

@@ -135,3 +135,21 @@ fn closing_reports_the_drivers_error_unless_it_has_to_be_called_again() -> Resul
     }
     Ok(())
 }
+
+#[test]
+fn an_aligned_request_waits_for_a_healthy_slab_though_no_new_one_fits() -> Result<()> {
+    let sim = Sim::new();
+    let slabs = Member::heap().slabs(SlabPolicy::new().smallest(4 * MIB));
+    let pool = Pool::builder(&fencepool::Device::new(sim.clone())).member(slabs);
+    let pool = pool.budget(9 * MIB).build()?;
+    let [healthy, doomed] = queues(&pool);
+    let held = healthy.alloc(4 * MIB)?;
+    let lost = doomed.alloc(5 * MIB)?;
+    lose(&sim, &doomed, [lost]);
+
+    let aligned = Request::new(256).alignment(4 * MIB).deadline(Deadline::NOW);
+    assert_eq!(healthy.alloc(aligned).unwrap_err().kind(), ErrorKind::TimedOut);
+    drop(held);
+    assert_eq!(healthy.alloc(aligned)?.address() % (4 * MIB), 0);
+    Ok(())
+}

@@ -115,7 +115,7 @@ impl Cuda {
     ///
     /// The stream belongs to this context, and is not destroyed before the result is dropped.
     pub unsafe fn borrow_stream(&self, stream: *mut c_void) -> Result<Arc<GpuStream>> {
-        // SAFETY: the caller's word.
+        // SAFETY: the stream is of this context, and outlives the wrapper.
         let stream = unsafe { OwnedStream::borrow(&self.device, Handle(stream), None)? };
         Ok(GpuStream::new(stream, self.watchful))
     }
@@ -131,7 +131,7 @@ impl Cuda {
     ///
     /// The stream belongs to this context, and has not been destroyed.
     pub unsafe fn stream_id(&self, stream: *mut c_void) -> Result<u64> {
-        // SAFETY: the caller's word.
+        // SAFETY: the stream is alive, and its context is made current for the call.
         self.device.call(|_| unsafe { self.driver.stream_id(Handle(stream)) })
     }
 
@@ -151,7 +151,7 @@ impl Cuda {
         event: *mut c_void,
         owner: impl Send + 'static,
     ) -> Result<Arc<dyn Marker>> {
-        // SAFETY: the caller's word.
+        // SAFETY: the event is of this context, and `owner` keeps it alive.
         unsafe { DriverEvent::borrow(&self.device, Handle(event), Box::new(owner)) }
     }
 }

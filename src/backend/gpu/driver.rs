@@ -180,7 +180,7 @@ pub fn pointer<T>(address: u64) -> *mut T {
 ///
 /// `function` is a boxed [`HostFunction`], which this call takes over.
 pub unsafe extern "C" fn run_host_function(function: *mut c_void) {
-    // SAFETY: the caller's word.
+    // SAFETY: the pointer came from `Box::into_raw`, and the driver runs a host function once.
     let function = unsafe { Box::from_raw(function.cast::<HostFunction>()) };
     // A panic may not unwind into the driver. The panic hook has already reported it.
     let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(function));

@@ -38,7 +38,7 @@ impl Loaded {
     ///
     /// `T` is a pointer, and nothing is called through it unless it has the function's type.
     pub unsafe fn function<T: Copy>(&self, name: &str) -> Result<T> {
-        // SAFETY: the caller's word, and the library is never unloaded.
+        // SAFETY: `T` is the function's type wherever it is called, and the library is never unloaded.
         let found = unsafe { self.library.get::<T>(name.as_bytes()) };
         found.map(|function| *function).map_err(|_| {
             let text = format!("{} has no {name}: the driver is too old", self.name);

@@ -104,7 +104,7 @@ impl GpuMemory {
     unsafe fn address_of(&self, driver: &dyn Driver, handle: u64) -> Call<u64> {
         let address = match self.kind {
             Kind::Device | Kind::Managed => handle,
-            // SAFETY: the caller's word.
+            // SAFETY: the handle is a live pinned allocation of this driver.
             Kind::Pinned | Kind::WriteCombined => unsafe { driver.pinned_address(handle)? },
         };
         // Neither header promises a number, and promise 1 rests on this one.
@@ -218,13 +218,13 @@ unsafe impl Memory for GpuMemory {
     }
 
     unsafe fn commit(&self, range: &Slab, offset: u64) -> Result<()> {
-        // SAFETY: the caller's.
+        // SAFETY: a run of one page asks the same as this call.
         unsafe { self.commit_run(range, offset, 1) }.map_err(|unfinished| unfinished.error)
     }
 
     unsafe fn commit_run(&self, range: &Slab, offset: u64, pages: u64) -> Result<(), Unfinished> {
         self.take_admission()?;
-        // SAFETY: the caller's.
+        // SAFETY: the pages lie in a range that this memory reserved, and are not mapped.
         unsafe { self.pages()?.map_run(place(range, offset), pages, None) }
     }
 
@@ -243,22 +243,22 @@ unsafe impl Memory for GpuMemory {
             return Err(no_moves().into());
         }
         let from: Vec<u64> = from.iter().map(|(range, offset)| place(range, *offset)).collect();
-        // SAFETY: the caller's.
+        // SAFETY: the sources are mapped, and their new places are reserved and not mapped.
         unsafe { self.pages()?.map_run(place(range, offset), from.len() as u64, Some(&from)) }
     }
 
     unsafe fn unmap(&self, range: &Slab, offset: u64) -> Result<()> {
-        // SAFETY: the caller's.
+        // SAFETY: a retired page is mapped there, and the work at that address has completed.
         unsafe { self.pages()?.unmap(place(range, offset)) }
     }
 
     unsafe fn decommit(&self, range: &Slab, offset: u64) -> Result<()> {
-        // SAFETY: the caller's.
+        // SAFETY: a page is mapped there, and its work has completed.
         unsafe { self.pages()?.unmap(place(range, offset)) }
     }
 
     unsafe fn unreserve(&self, range: Slab) -> Result<()> {
-        // SAFETY: the caller's.
+        // SAFETY: this memory reserved the range, and no page of it is still committed.
         unsafe { self.pages()?.unreserve(range) }
     }
 

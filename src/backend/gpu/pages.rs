@@ -75,7 +75,7 @@ impl Pages {
     /// As for [`Memory::unreserve`](crate::backend::Memory::unreserve).
     pub unsafe fn unreserve(&self, range: Slab) -> Result<()> {
         let (device, padded) = (self.device.clone(), size_t(range.size() + self.size)?);
-        // SAFETY: the caller's, and jobs run in turn, so its parked pages are unmapped by then.
+        // SAFETY: no page is committed, and jobs run in turn, so the parked ones are unmapped by then.
         let job = move || device.call(|driver| unsafe { driver.unreserve(range.handle(), padded) });
         if self.device.abilities.unmapping_waits { hold::when_none(job) } else { job() }
     }
@@ -97,7 +97,7 @@ impl Pages {
                 let to = at + done * self.size;
                 let source = from.map(|from| state.mapped.get(&from[done as usize]).cloned());
                 let source = source.map(|it| it.ok_or(Error::invalid("the page is not committed")));
-                // SAFETY: the caller's.
+                // SAFETY: `to` lies in the run, which is reserved and not mapped.
                 let page = unsafe { self.map(driver, to, source.transpose()?)? };
                 state.mapped.insert(to, page);
                 done += 1;
@@ -145,13 +145,13 @@ impl Pages {
     ///
     /// A page is mapped at `at`, and nothing touches it there any more.
     pub unsafe fn unmap(&self, at: u64) -> Result<()> {
-        // SAFETY: the caller's.
+        // SAFETY: nothing touches the page at this address any more.
         unsafe { self.give_back(&mut *self.lock()?, at) }
     }
 
     unsafe fn give_back(&self, state: &mut State, at: u64) -> Result<()> {
         let size = self.size as usize;
-        // SAFETY: the caller's, and a mapping is unmapped whole.
+        // SAFETY: the address is a mapped page that nothing touches, and it is unmapped whole.
         let unmap = move |device: &Device, take: &mut dyn FnMut() -> Option<Page>| unsafe {
             device.call(|driver| {
                 driver.unmap(at, size)?;

@@ -75,7 +75,7 @@ impl Hip {
     /// The stream belongs to this device. It is not destroyed before the result is dropped, nor
     /// before the pools that it used: HIP looks at a stream when asked about one of its events.
     pub unsafe fn borrow_stream(&self, stream: *mut c_void) -> Result<Arc<GpuStream>> {
-        // SAFETY: the caller's word.
+        // SAFETY: the stream is of this device, and outlives the wrapper.
         let stream = unsafe { OwnedStream::borrow(&self.device, Handle(stream), None)? };
         Ok(GpuStream::new(stream, self.watchful))
     }
@@ -97,7 +97,7 @@ impl Hip {
         event: *mut c_void,
         owner: impl Send + 'static,
     ) -> Result<Arc<dyn Marker>> {
-        // SAFETY: the caller's word.
+        // SAFETY: the event is of this device, and `owner` keeps it alive.
         unsafe { DriverEvent::borrow(&self.device, Handle(event), Box::new(owner)) }
     }
 }

@@ -78,13 +78,13 @@ unsafe impl Memory for HostMemory {
 
     #[cfg(unix)]
     unsafe fn commit(&self, range: &Slab, offset: u64) -> Result<()> {
-        // SAFETY: the caller's.
+        // SAFETY: the place lies in a range that this memory reserved, and has no page.
         unsafe { self.pages.map(pages::at(range, offset), None) }
     }
 
     #[cfg(unix)]
     unsafe fn decommit(&self, range: &Slab, offset: u64) -> Result<()> {
-        // SAFETY: the caller's.
+        // SAFETY: the place lies in a range of ours, and its work has completed.
         unsafe { self.pages.unmap(pages::at(range, offset)) }
     }
 
@@ -102,7 +102,7 @@ unsafe impl Memory for HostMemory {
     ) -> Result<(), Unfinished> {
         let old = |page| Some(pages::at(&from[page as usize].0, from[page as usize].1));
         let new = |page| pages::at(range, offset + page * pages::PAGE as u64);
-        // SAFETY: the caller's, and nothing has touched a place that is undone.
+        // SAFETY: the new places are ours and have no page, and nothing has touched one that is undone.
         unsafe {
             Unfinished::run(
                 from.len() as u64,
@@ -114,7 +114,7 @@ unsafe impl Memory for HostMemory {
 
     #[cfg(unix)]
     unsafe fn unmap(&self, range: &Slab, offset: u64) -> Result<()> {
-        // SAFETY: the caller's.
+        // SAFETY: the place is retired, and the work at that address has completed.
         unsafe { self.pages.unmap(pages::at(range, offset)) }
     }
 

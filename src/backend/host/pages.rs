@@ -64,7 +64,7 @@ pub fn reserve(size: usize) -> Result<NonNull<u8>> {
 ///
 /// The range is from [`reserve`], and unused.
 pub unsafe fn unreserve(first: *mut c_void, size: usize) -> Result<()> {
-    // SAFETY: the caller's.
+    // SAFETY: this is the whole of one mapping of ours, and nothing points into it.
     unsafe { mm::munmap(first, size) }.map_err(error)
 }
 
@@ -121,7 +121,7 @@ impl Pages {
     pub unsafe fn map(&self, place: *mut c_void, from: Option<*mut c_void>) -> Result<()> {
         let Some(file) = self.file() else {
             return match from {
-                // SAFETY: the caller's.
+                // SAFETY: the fixed mapping replaces only an unused part of a range of ours.
                 None => unsafe { mm::mmap_anonymous(place, PAGE, READ_WRITE, OVER) }
                     .map(drop)
                     .map_err(error),
@@ -138,7 +138,7 @@ impl Pages {
         };
         let piece = piece.ok_or(Error::invalid("the page is not committed"))?;
         let flags = MapFlags::SHARED | MapFlags::FIXED;
-        // SAFETY: the caller's.
+        // SAFETY: the fixed mapping replaces only an unused part of a range of ours.
         unsafe { mm::mmap(place, PAGE, READ_WRITE, flags, file, *piece) }.map_err(error)?;
         state.mapped.insert(place.addr(), piece);
         Ok(())
@@ -150,7 +150,7 @@ impl Pages {
     ///
     /// The place is in a range of ours, and unused.
     pub unsafe fn unmap(&self, place: *mut c_void) -> Result<()> {
-        // SAFETY: the caller's.
+        // SAFETY: nothing points into the page, and the range stays reserved.
         unsafe { mm::mmap_anonymous(place, PAGE, ProtFlags::empty(), OVER) }.map_err(error)?;
         let piece = self.state.lock().mapped.remove(&place.addr()).and_then(Arc::into_inner);
         let discard = |(file, piece)| file::discard(file, piece).map_err(error);

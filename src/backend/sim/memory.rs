@@ -148,7 +148,7 @@ unsafe impl Memory for SimMemory {
     }
 
     unsafe fn commit(&self, range: &Slab, offset: u64) -> Result<()> {
-        // SAFETY: the caller's.
+        // SAFETY: a run of one page asks the same as this call.
         unsafe { self.commit_run(range, offset, 1) }.map_err(|unfinished| unfinished.error)
     }
 

@@ -2,6 +2,7 @@
 //!
 //! A queue is one of the caller's timelines here, so the oracle knows exactly what the pool does.
 
+use std::cell::Cell;
 use std::mem::MaybeUninit;
 
 use fencepool::arena::{self, Arena, Fixed, Heap, TIMELINES};
@@ -170,7 +171,13 @@ impl<'pool> Run<'pool, '_> {
             limit: 0,
             most_slabs: None,
         };
-        let outlook = self.oracle.outlook(need, |past| self.standing(lane, past));
+        // A block that waits for more than two timelines may be quarantined late.
+        let is_late = Cell::new(false);
+        let outlook = self.oracle.outlook(need, |past| {
+            let standing = self.standing(lane, past);
+            is_late.update(|it| it || fixed && standing == Standing::Lost && past.death.len() > 2);
+            standing
+        });
         let answer = match self.ask(ask.request(self.unit), &self.known(lane)) {
             Ok(outcome) => {
                 let waits = matches!(outcome, Outcome::NeedsWait(_));
@@ -198,7 +205,7 @@ impl<'pool> Run<'pool, '_> {
             // The arena is all that there is, so it is a budget too.
             let is_hopeless = !outlook.fits_in_the_end && !self.failed.is_empty();
             // Here a capped request searches all before it refuses, but is not held to quarantine.
-            let is_hopeless = is_hopeless && ask.work.is_none();
+            let is_hopeless = is_hopeless && ask.work.is_none() && !is_late.get();
             let ask = if answer == Answer::Refused { Ask { work: None, ..ask } } else { ask };
             let outlook = Outlook { is_hopeless: is_hopeless && alignment == self.unit, ..outlook };
             if let Some(fault) = fault(crate::op::Shape::Slabs, (ask, true), outlook, answer) {

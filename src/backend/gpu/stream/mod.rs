@@ -166,7 +166,7 @@ impl GpuStream {
     /// The event is alive, and of this driver.
     #[cfg(feature = "cuda")]
     pub(crate) unsafe fn wait_for_event(&self, event: super::driver::Handle) -> Result<()> {
-        // SAFETY: the caller's word.
+        // SAFETY: both handles are alive, and of this driver.
         self.in_order(|driver, stream| unsafe { driver.wait(stream.handle, event) })
     }
 }
