@@ -100,9 +100,7 @@ impl World<'_> {
         }
         if self.device.faults_fired() == case.faults && !(self.merged && self.is_troubled()) {
             self.judged.note(answer, self.is_troubled());
-            if let Some(fault) =
-                fault(self.setup.shape, (ask, is_first), outlook, answer)
-            {
+            if let Some(fault) = fault(self.setup.shape, (ask, is_first), outlook, answer) {
                 panic!("{fault}: {answer:?} for {ask:?}, with {outlook:x?}");
             }
         }

@@ -89,7 +89,12 @@ pub fn pool(setup: Setup, ops: &[Op]) -> Summary {
         world.sync();
     }
     let stats = world.finish();
-    Summary { faulted: world.device.has_faulted(), moved: world.device.moved, stats, judged: world.judged }
+    Summary {
+        faulted: world.device.has_faulted(),
+        moved: world.device.moved,
+        stats,
+        judged: world.judged,
+    }
 }
 
 impl World<'_> {
