@@ -49,6 +49,7 @@ if [ "$backend" = cuda ]; then
     step "graphs" 120 ./fencepool-gpu graphs
     step "growth" 120 ./fencepool-gpu growth "$growth"
     step "moving pages" 60 ./fencepool-gpu moves
+    step "a buffer that grows" 60 ./fencepool-gpu growable
     step "out of memory" 120 ./fencepool-gpu full
     step "benchmark of a churn" 180 ./fencepool-gpu churn "$churn"
     for trace in "$traces"/*.csv; do

@@ -31,7 +31,7 @@ pub use sync::{Deadline, Lock, Notification, Platform, Token};
 pub use timeline::{Frontier, Point, Timeline};
 #[cfg(feature = "std")]
 pub use {
-    buffer::{Buffer, Handle, Resolved},
+    buffer::{Buffer, Growable, Handle, Resolved},
     pool::{Device, Footprint, Member, Pool, PoolBuilder, Recording, SlabPolicy},
     queue::{Enqueue, Event, Queue},
     sync::Os,

@@ -4,6 +4,7 @@ mod assumptions;
 mod bench;
 mod contenders;
 mod graphs;
+mod growable;
 mod holds;
 mod kernels;
 mod memory;
@@ -22,7 +23,7 @@ type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 const USAGE: &str = "\
 usage: fencepool-gpu conformance|holds cuda|hip
-       fencepool-gpu contracts|race|graphs|moves|full
+       fencepool-gpu contracts|race|graphs|moves|growable|full
        fencepool-gpu waits [--quick]
        fencepool-gpu growth MIB
        fencepool-gpu churn STEPS
@@ -86,6 +87,7 @@ fn main() -> ExitCode {
         ["graphs"] => graphs::run(),
         ["growth", mib] => memory::growth(mib),
         ["moves"] => memory::moves(),
+        ["growable"] => growable::run(),
         ["full"] => memory::full(),
         ["churn", steps] => bench::churn(steps),
         ["trace", file] => bench::trace(file),

@@ -6,6 +6,7 @@
 mod access;
 mod describe;
 mod external;
+mod growable;
 mod raw;
 mod shared;
 mod transient;
@@ -17,6 +18,7 @@ use std::sync::{Arc, OnceLock};
 pub(crate) use access::Bytes;
 pub use describe::Resolved;
 pub(crate) use external::{External, defer};
+pub use growable::Growable;
 pub(crate) use shared::{Backing, Shared};
 pub use transient::Handle;
 pub(crate) use transient::{Transient, Unbound};

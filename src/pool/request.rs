@@ -21,6 +21,14 @@ pub struct Request {
     pub(crate) pending_only: bool,
     pub(crate) work: Work,
     pub(crate) resume: Cursor,
+    pub(crate) place: Option<Place>,
+}
+
+/// The growable buffer that a request adds pages to: its member, and its index there.
+#[derive(Clone, Copy, Debug)]
+pub struct Place {
+    pub route: u32,
+    pub index: core::num::NonZeroU32,
 }
 
 /// Whether a request may get memory that it has to wait for on the device.
@@ -54,6 +62,7 @@ impl Request {
             pending_only: false,
             work: Work::UNLIMITED,
             resume: Cursor::START,
+            place: None,
         }
     }
 

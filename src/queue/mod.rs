@@ -6,6 +6,7 @@ mod alloc;
 pub(crate) mod capture;
 mod enqueue;
 mod event;
+mod growable;
 mod order;
 mod semaphore;
 mod submit;

@@ -32,6 +32,13 @@ impl<S: Store> Ranges<S> {
         seeds.map(|index| self.run_around(index, reach, Holder::NOBODY, usize::MAX))
     }
 
+    /// The most that [`gather`](Self::gather) could withdraw.
+    pub fn movable<P: Progress>(&self, page: u64, reach: &Reach<'_, P>) -> u64 {
+        let whole =
+            |run: Run| (run.end & !(page - 1)).saturating_sub(run.start.next_multiple_of(page));
+        self.runs(page, reach).map(whole).sum()
+    }
+
     /// Withdraws `bytes` of whole pages that are within `reach` and outside `keep`, or none if there
     /// are not so many. The smallest runs go first, which keeps the large whole.
     pub fn gather<P: Progress>(

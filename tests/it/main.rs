@@ -12,6 +12,7 @@ mod faults;
 mod fitting;
 mod footprint;
 mod futures;
+mod growable;
 mod limits;
 mod moves;
 mod pages;

@@ -5,6 +5,7 @@ mod contracts;
 mod events;
 mod foreign;
 mod graphs;
+mod growable;
 mod neighbours;
 mod pages;
 mod pools;

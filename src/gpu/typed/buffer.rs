@@ -18,7 +18,7 @@ use crate::backend::cuda::Cuda;
 use crate::backend::gpu::driver::Handle;
 use crate::backend::gpu::process;
 use crate::sync::shim::Mutex;
-use crate::{Buffer, Error, Result};
+use crate::{Buffer, Error, Growable, Result};
 
 /// An array of `T` from a [`CudaQueue`], for wherever cudarc takes a `CudaSlice`.
 ///
@@ -46,6 +46,8 @@ pub struct CudaBuffer<T> {
     /// A kernel argument points here.
     address: CUdeviceptr,
     len: usize,
+    /// `buffer` was a [`Growable`].
+    is_growable: bool,
     /// Made at the first use, and shared with each graph that the buffer is in.
     uses: OnceLock<Arc<Mutex<Uses>>>,
     home: Arc<Stay>,
@@ -67,7 +69,24 @@ unsafe impl<'a, 'b: 'a> PushKernelArg<KernelArgument<'b>> for LaunchArgs<'a> {
 impl<T> CudaBuffer<T> {
     pub(super) fn new(buffer: Buffer, len: usize, home: Arc<Stay>) -> Self {
         let address = buffer.address();
-        Self { buffer, address, len, uses: OnceLock::new(), home, element: PhantomData }
+        let (uses, element) = (OnceLock::new(), PhantomData);
+        Self { buffer, address, len, is_growable: false, uses, home, element }
+    }
+
+    pub(super) fn growable(empty: Growable, home: Arc<Stay>) -> Self {
+        Self { is_growable: true, ..Self::new(empty.into(), 0, home) }
+    }
+
+    pub(super) fn as_growable(&mut self) -> Option<&mut Growable> {
+        // SAFETY: the flag says that it was one.
+        self.is_growable.then(|| unsafe { Growable::restored(&mut self.buffer) })
+    }
+
+    /// # Safety
+    ///
+    /// It has the memory for `len` elements, and each is written before any later use.
+    pub(super) unsafe fn set_len(&mut self, len: usize) {
+        self.len = len;
     }
 
     /// Declares a write on the home queue. Returns the address and the size, unless that is 0.

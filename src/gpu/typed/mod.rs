@@ -1,6 +1,7 @@
 //! Typed buffers that work wherever cudarc takes a device pointer.
 
 mod buffer;
+mod growable;
 mod home;
 mod lent;
 mod queue;

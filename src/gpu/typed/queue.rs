@@ -185,7 +185,7 @@ impl CudaQueue {
 }
 
 /// A size that overflows is refused as too large.
-fn request<T>(len: usize) -> Request {
+pub(super) fn request<T>(len: usize) -> Request {
     let size = (len as u64).saturating_mul(size_of::<T>() as u64);
     Request::new(size).alignment(align_of::<T>() as u64)
 }

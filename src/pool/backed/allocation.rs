@@ -72,6 +72,10 @@ impl Allocation {
         self.shard.map(|shard| unsafe { shard.as_ref() })
     }
 
+    pub(super) fn index(&self) -> u32 {
+        self.index
+    }
+
     /// Whether a trace waits to hear of its release, which only [`release`](Self::release) tells it.
     pub fn is_recorded(&self) -> bool {
         self.shard().is_some_and(|shard| shard.is_marked(self.index))

@@ -173,8 +173,18 @@ impl Backing {
                 reserved => break reserved?,
             }
         };
-        let placed = self.enrol(ledger, range, (size, page), |start| place(start, size));
-        placed.map(drop).inspect_err(|_| {
+        self.keep_range(ledger, range, (size, page), |start| place(start, size)).map(drop)
+    }
+
+    /// Takes a range that has just been reserved, and gives it back if `place` cannot put it to use.
+    pub(super) fn keep_range<T>(
+        &self,
+        ledger: &mut Ledger,
+        range: Slab,
+        (size, page): (u64, u64),
+        place: impl FnOnce(u64) -> Option<T>,
+    ) -> Result<T> {
+        self.enrol(ledger, range, (size, page), place).inspect_err(|_| {
             // SAFETY: the range is new, and was not put to use.
             _ = self.site.give_back(range, || unsafe { self.memory.unreserve(range) });
         })
@@ -233,9 +243,23 @@ impl Backing {
     /// They are committed, and the places from `address` on lie in one range and are not.
     pub(super) unsafe fn remap(&self, from: &[Moving], address: u64) -> Result<(), Unfinished> {
         let from = from.iter().flat_map(|moving| self.pages(moving.span)).collect::<Vec<_>>();
+        // SAFETY: the caller's.
+        unsafe { self.remap_pages(&from, address) }
+    }
+
+    /// The same for pages of any backing that has this memory.
+    ///
+    /// # Safety
+    ///
+    /// As for [`remap`](Self::remap).
+    pub(super) unsafe fn remap_pages(
+        &self,
+        from: &[(Slab, u64)],
+        address: u64,
+    ) -> Result<(), Unfinished> {
         let (range, offset) = self.locate(address).ok_or(NO_METADATA)?;
         // SAFETY: all the ranges came from this memory, and the caller vouches for the pages.
-        unsafe { self.memory.remap(&from, &range, offset) }
+        unsafe { self.memory.remap(from, &range, offset) }
     }
 
     /// Removes the old mappings of pages that have moved.
@@ -250,7 +274,7 @@ impl Backing {
     }
 
     /// The range of each page in `span`, and its offset there.
-    fn pages(&self, span: Span) -> impl Iterator<Item = (Slab, u64)> + use<> {
+    pub(super) fn pages(&self, span: Span) -> impl Iterator<Item = (Slab, u64)> + use<> {
         let located = self.locate(span.start).zip(self.page).into_iter();
         located.flat_map(move |((range, offset), page)| {
             (0..span.size / page).map(move |at| (range, offset + at * page))

@@ -158,6 +158,7 @@ impl PoolBuilder {
         Ok(Route {
             capabilities,
             shards,
+            growable: Default::default(),
             lanes,
             deals: member.shards.is_some() && lanes > 1,
             spreads: AtomicBool::new(spreads),

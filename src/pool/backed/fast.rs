@@ -73,7 +73,7 @@ impl Core {
                 let (index, _) = fixed.blocks.take_own(client.timeline.at(u64::MAX))?;
                 (index, fixed.address(index))
             }
-            Kind::Direct(_) => return None,
+            Kind::Direct(_) | Kind::Growable(_) => return None,
         };
         Some((NonZeroU32::MIN.saturating_add(index), address))
     }

@@ -10,6 +10,7 @@
 //! | `stages` | One try at any other request |
 //! | `blocking`, `line` | Tries repeated until one succeeds; whom to wake for the next |
 //! | `route`, `shard`, `allocator`, `backing`, `budget` | What those work on |
+//! | `growable` | The ranges of growable buffers, and the requests that add pages to them |
 //! | `trim` | Giving memory back, and closing |
 //!
 //! # Lock order
@@ -29,6 +30,7 @@ mod budget;
 mod builder;
 mod device;
 mod fast;
+mod growable;
 mod handle;
 mod line;
 mod member;
@@ -48,6 +50,7 @@ pub use blocking::Wait;
 pub use builder::PoolBuilder;
 pub use device::Device;
 pub use fast::{Client, Contention};
+pub use growable::Pages;
 pub use handle::Pool;
 pub use line::{Bell, Standing};
 pub use member::{Member, SlabPolicy};
@@ -99,7 +102,7 @@ impl Core {
     }
 
     fn shards(&self) -> impl Iterator<Item = &Shard> {
-        self.routes.iter().flat_map(|route| &route.shards)
+        self.routes.iter().flat_map(route::Route::all_shards)
     }
 
     fn survey(&self) -> Survey {

@@ -1,8 +1,11 @@
 //! A member as it runs: which requests it takes, the shard that each goes to, and what each costs.
 
+use std::sync::OnceLock;
+
 use super::Shard;
 use super::allocator::{Demand, Effort};
 use crate::pool::check_block;
+use crate::pool::request::Place;
 use crate::range::Want;
 use crate::sync::shim::Ordering::Relaxed;
 use crate::sync::shim::{AtomicBool, AtomicU32, AtomicU64};
@@ -40,6 +43,8 @@ pub struct Route {
     /// One for each lane; as many again for small requests, if those were to be kept apart; and last
     /// the direct one for dedicated slabs, unless the member is fixed.
     pub shards: Box<[Shard]>,
+    /// Made for the first growable buffer.
+    pub growable: OnceLock<Box<Shard>>,
     /// 0 for a direct member.
     pub lanes: u32,
     /// Queues are dealt out to the lanes in turn. Otherwise they all start in the first.
@@ -59,6 +64,7 @@ pub struct Target<'a> {
     /// What the shard commits for it when it has nothing.
     pub commit: u64,
     pub is_dedicated: bool,
+    pub place: Option<Place>,
 }
 
 pub struct Routes {
@@ -70,6 +76,10 @@ pub struct Routes {
 impl Route {
     pub fn properties(&self) -> Properties {
         self.capabilities.properties
+    }
+
+    pub fn all_shards(&self) -> impl Iterator<Item = &Shard> {
+        self.shards.iter().chain(self.growable.get().map(|shard| &**shard))
     }
 
     fn is_fixed(&self) -> bool {
@@ -117,7 +127,7 @@ impl Route {
         };
         let (want, held) = shard.allocator().round(want);
         let commit = shard.backing.commit_for(held)?;
-        Ok(Target { route: self, shard, want, commit, is_dedicated })
+        Ok(Target { route: self, shard, want, commit, is_dedicated, place: None })
     }
 }
 
@@ -131,7 +141,7 @@ impl<'a> Target<'a> {
     }
 
     pub fn demand<'r>(&self, reach: Option<Reach<'r, Table>>, effort: Effort) -> Demand<'r> {
-        Demand { want: self.want, commit: self.commit, reach, effort }
+        Demand { want: self.want, commit: self.commit, reach, effort, place: self.place }
     }
 }
 
@@ -173,14 +183,19 @@ impl Routes {
         if want.size == 0 {
             return Ok(None);
         }
-        let route = self.find(request).ok_or_else(|| self.why_none(request, want))?;
-        let target = route.target(want, lane, request.dedicated)?;
+        let (target, held) = match request.place {
+            Some(place) => self.target_at(place, want)?,
+            None => {
+                let route = self.find(request).ok_or_else(|| self.why_none(request, want))?;
+                (route.target(want, lane, request.dedicated)?, 0)
+            }
+        };
         let largest_pool = target.shard.backing.policy.largest_pool;
         let device = (&"the device's memory", target.shard.backing.memory.capacity());
         for (name, limit) in [(&"the largest pool", largest_pool), (&"the budget", budget), device]
         {
-            if target.commit > limit {
-                return Err(Error::too_large(target.commit, name, limit));
+            if held + target.commit > limit {
+                return Err(Error::too_large(held + target.commit, name, limit));
             }
         }
         Ok(Some(target))

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
-use super::allocator::{Allocator, Demand, Direct, Fixed, Growth, Heap};
+use super::allocator::{Allocator, Demand, Direct, Fixed, Growables, Growth, Heap};
 use super::backing::Backing;
 use super::budget::Ledger;
 use super::trace::Notes;
@@ -19,6 +19,7 @@ pub enum Kind {
     Heap(Heap),
     Direct(Direct),
     Fixed(Arc<Fixed>),
+    Growable(Box<Growables>),
 }
 
 #[repr(align(128))]
@@ -37,6 +38,7 @@ impl Shard {
             Kind::Heap(heap) => heap,
             Kind::Direct(direct) => direct,
             Kind::Fixed(fixed) => &**fixed,
+            Kind::Growable(growables) => &**growables,
         }
     }
 

@@ -128,7 +128,9 @@ impl Core {
             Err(Stop::Found(shard, claim)) => {
                 let wrap = |mut claim: Claim| {
                     Table.prune(&mut claim.birth);
-                    self.trace(|trace| trace.alloc(shard, &claim, request.size, who));
+                    if target.place.is_none() {
+                        self.trace(|trace| trace.alloc(shard, &claim, request.size, who));
+                    }
                     // SAFETY: the shard has just handed out the claim.
                     unsafe { Reservation::new(shard.source(claim.index), claim, target.want.size) }
                 };
@@ -355,12 +357,15 @@ impl<'pool> Attempt<'pool, '_> {
         let Target { shard, want, .. } = self.target;
         let (shard, is_pending) = (std::ptr::from_ref(shard).addr(), !self.pending.is_empty());
         let is_easiest = self.request.growth && self.request.alignment <= GRANULE;
+        // A growable buffer may lack no memory, and only wait for its own addresses.
+        let is_placed = self.target.place.is_some();
+        let lacks_memory = !is_placed || self.denial.is_some();
         Refusal {
             lack: self.denial.as_ref().map(|(lack, _)| *lack),
             is_pending,
-            bytes: want.size * u64::from(self.count),
+            bytes: if lacks_memory { want.size * u64::from(self.count) } else { 0 },
             shard,
-            is_general: is_easiest && !is_pending,
+            is_general: is_easiest && !is_pending && !is_placed,
         }
     }
 

@@ -75,7 +75,7 @@ impl Core {
             let mut ledger = self.budget.ledger();
             let (pending, result) = self.trim(&mut ledger, 0);
             driver_error = driver_error.take().or(result.err());
-            if ledger.committed == 0 && (ledger.slabs() == 0 || pending.is_empty()) {
+            if ledger.committed == 0 && (ledger.slabs() == 0 || pending.is_empty() && !live) {
                 return Some(Ok(()));
             }
             drop(ledger);

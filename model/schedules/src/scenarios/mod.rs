@@ -13,6 +13,7 @@ use crate::explore::Scenario;
 
 mod buffer;
 mod future;
+mod growable;
 mod host;
 mod line;
 mod moves;
@@ -29,6 +30,7 @@ pub fn all() -> impl Iterator<Item = (String, &'static Scenario)> {
         ("future", future::SCENARIOS),
         ("line", line::SCENARIOS),
         ("moves", moves::SCENARIOS),
+        ("growable", growable::SCENARIOS),
         ("transient", transient::SCENARIOS),
         ("host", host::SCENARIOS),
     ];

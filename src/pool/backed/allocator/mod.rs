@@ -1,8 +1,9 @@
-//! The three ways of cutting a backing into reservations, behind one interface. The fast path alone
+//! The ways of cutting a backing into reservations, behind one interface. The fast path alone
 //! tells them apart.
 
 mod direct;
 mod fixed;
+mod growable;
 mod heap;
 mod moves;
 
@@ -10,10 +11,12 @@ use std::ops::Range;
 
 pub use direct::Direct;
 pub use fixed::Fixed;
+pub use growable::Growables;
 pub use heap::Heap;
 
 use super::backing::{Backing, Denial};
 use super::budget::Ledger;
+use crate::pool::request::Place;
 use crate::pool::{Lookup, Survey};
 use crate::range::{Claim, Pending, Search, Want};
 use crate::timeline::{Frontier, Reach, Table};
@@ -28,6 +31,7 @@ pub struct Demand<'a> {
     /// The memory that the new may be joined to. `None` to commit ahead of need, and hand out nothing.
     pub reach: Option<Reach<'a, Table>>,
     pub effort: Effort,
+    pub place: Option<Place>,
 }
 
 /// How hard to look for the place that needs the fewest pages.
@@ -54,7 +58,7 @@ pub enum Growth {
     Grew(Option<Claim>),
     /// It did not, and nothing in this range of addresses should be given back to make room.
     Denied(Denial, Range<u64>),
-    /// It has all the memory that it will ever have.
+    /// More memory would not help: it has all that it will ever have, or the place is not free yet.
     Full,
 }
 
