@@ -80,6 +80,11 @@ mod backed {
     /// never be polled, so this is the most that it delays them.
     pub const POLL_GRACE: Duration = Duration::from_millis(20);
 
+    /// A typed buffer tells this many uses of its parts apart. Each new use looks at them all, so beyond
+    /// that it keeps one range of reads and one of writes for each stream.
+    #[cfg(feature = "cuda")]
+    pub const USES_APART: usize = 128;
+
     /// A fixed pool counts its free blocks this far to decide whom to wake, and then wakes anybody.
     pub const BLOCKS_COUNTED: u32 = 64;
 }

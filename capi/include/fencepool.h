@@ -211,8 +211,8 @@ enum fencepool_status fencepool_pool_stats(const struct fencepool_pool *pool,
 enum fencepool_status fencepool_queue_create(const struct fencepool_pool *pool,
                                              struct fencepool_queue **result);
 
-// Creates a queue on a `cudaStream_t`, `CUstream` or `hipStream_t`. Null is the default stream; the
-// per-thread one is refused.
+// Creates a queue on a `cudaStream_t`, `CUstream` or `hipStream_t`. Null is the default stream. The
+// per-thread one is refused on HIP, and on CUDA takes work only from the calling thread.
 //
 // # Safety
 //

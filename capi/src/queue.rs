@@ -25,8 +25,8 @@ pub extern "C" fn fencepool_queue_create(
     create(result, || given("pool", pool)?.0.queue().map(fencepool_queue))
 }
 
-/// Creates a queue on a `cudaStream_t`, `CUstream` or `hipStream_t`. Null is the default stream; the
-/// per-thread one is refused.
+/// Creates a queue on a `cudaStream_t`, `CUstream` or `hipStream_t`. Null is the default stream. The
+/// per-thread one is refused on HIP, and on CUDA takes work only from the calling thread.
 ///
 /// # Safety
 ///

@@ -152,7 +152,13 @@ static void a_queue_can_sit_on_the_callers_stream(void) {
     FAILS(fencepool_queue_create_on(pool, NULL, &borrower), UNSUPPORTED, "no streams");
     return;
   }
-  FAILS(fencepool_queue_create_on(pool, (void *)2, &borrower), INVALID, "per-thread");
+  if (backend == FENCEPOOL_BACKEND_HIP) {
+    FAILS(fencepool_queue_create_on(pool, (void *)2, &borrower), INVALID, "per-thread");
+  } else {
+    OK(fencepool_queue_create_on(pool, (void *)2, &borrower));
+    OK(fencepool_queue_synchronize(borrower, PATIENCE));
+    fencepool_queue_destroy(borrower);
+  }
   OK(fencepool_queue_stream(a, &stream));
   OK(fencepool_queue_create_on(pool, stream, &borrower));
   OK(fencepool_queue_stream(borrower, &same));

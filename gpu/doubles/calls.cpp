@@ -86,10 +86,10 @@ void Call::require(bool holds, const char* contract) {
 void Call::unsafe_in_capture() {
   if (thread_mode == kRelaxed) return;
   for (auto& stream : state().running) {
-    if (!stream->capture || stream->mode == kRelaxed) continue;
-    bool own = stream->capturer == &this_thread;
-    if (own || (thread_mode == kGlobal && stream->mode == kGlobal)) {
-      stream->invalidated = true;
+    if (!stream->capture || stream->capture->mode == kRelaxed) continue;
+    bool own = stream->capture->capturer == &this_thread;
+    if (own || (thread_mode == kGlobal && stream->capture->mode == kGlobal)) {
+      stream->capture->invalidated = true;
       require(false, "not allowed during a capture, outside relaxed mode");
     }
   }

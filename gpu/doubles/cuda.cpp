@@ -18,6 +18,7 @@ static_assert(+kPeerAlreadyEnabled == +CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED);
 static_assert(+kNotReady == +CUDA_ERROR_NOT_READY);
 static_assert(+kNotSupported == +CUDA_ERROR_NOT_SUPPORTED);
 static_assert(+kCaptureInvalidated == +CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
+static_assert(+kCaptureUnjoined == +CUDA_ERROR_STREAM_CAPTURE_UNJOINED);
 static_assert(+kCaptureImplicit == +CUDA_ERROR_STREAM_CAPTURE_IMPLICIT);
 static_assert(+kGlobal == +CU_STREAM_CAPTURE_MODE_GLOBAL);
 static_assert(+kRelaxed == +CU_STREAM_CAPTURE_MODE_RELAXED);
@@ -298,7 +299,7 @@ CUresult cuStreamGetCaptureInfo(CUstream stream, CUstreamCaptureStatus* status, 
                                 CUgraph* graph, const CUgraphNode**, size_t*) IN_CONTEXT(
   *status = CUstreamCaptureStatus(capture_status(call, stream));
   if (*status != CU_STREAM_CAPTURE_STATUS_ACTIVE) return;
-  if (id) *id = stream_of(call, stream)->capture_id;
+  if (id) *id = stream_of(call, stream)->capture->id;
   if (graph) *graph = CUgraph(stream_of(call, stream)->capture.get()))
 CUresult cuUserObjectCreate(CUuserObject* object, void* data, CUhostFn destroy, unsigned count,
                             unsigned flags) IN_CONTEXT(

@@ -11,6 +11,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -31,6 +32,7 @@ enum Code {
   kPeerAlreadyEnabled = 704,
   kNotSupported = 801,
   kCaptureInvalidated = 901,
+  kCaptureUnjoined = 904,
   kCaptureImplicit = 906,
 };
 enum Mode { kGlobal = 0, kThreadLocal = 1, kRelaxed = 2 };
@@ -78,8 +80,20 @@ struct Work {
   bool copies = false;
   // A user object, which lasts as long as any graph or launch that has this work.
   std::shared_ptr<void> keeps;
+  // In a graph: which of the capture's streams got it, and the work of another that it waits for.
+  size_t branch = 0;
+  std::optional<size_t> follows;
 };
 using Graph = std::vector<Work>;
+struct Capture {
+  Graph graph, retained;
+  uint64_t id = 0;
+  Mode mode = kRelaxed;
+  const void* capturer = nullptr;
+  bool invalidated = false;
+  // The first began it. There are none once it has ended.
+  std::vector<Stream*> branches;
+};
 struct Stream {
   uint64_t id = 0, submitted = 0, finished = 0;
   int device = 0;
@@ -88,17 +102,15 @@ struct Stream {
   bool blocking = false, destroyed = false;
   std::deque<Work> queue;
   std::condition_variable changed;
-  std::unique_ptr<Graph> capture;
-  Graph retained;
-  uint64_t capture_id = 0;
-  Mode mode = kRelaxed;
-  const void* capturer = nullptr;
-  bool invalidated = false;
+  std::shared_ptr<Capture> capture;
+  size_t branch = 0;
 };
 struct Event {
   int device;
   Point point;
-  bool captured = false;
+  // The capture that it was recorded in, and its place in the graph.
+  std::shared_ptr<Capture> capture = nullptr;
+  size_t node = 0;
 };
 enum class Kind { kDevice, kManaged, kPinned, kSignal, kPage };
 struct Block {

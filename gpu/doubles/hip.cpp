@@ -19,6 +19,7 @@ static_assert(+kPeerAlreadyEnabled == +hipErrorPeerAccessAlreadyEnabled);
 static_assert(+kNotReady == +hipErrorNotReady);
 static_assert(+kNotSupported == +hipErrorNotSupported);
 static_assert(+kCaptureInvalidated == +hipErrorStreamCaptureInvalidated);
+static_assert(+kCaptureUnjoined == +hipErrorStreamCaptureUnjoined);
 static_assert(+kCaptureImplicit == +hipErrorStreamCaptureImplicit);
 static_assert(+kGlobal == +hipStreamCaptureModeGlobal);
 static_assert(+kRelaxed == +hipStreamCaptureModeRelaxed);
@@ -200,7 +201,7 @@ hipError_t hipStreamIsCapturing(hipStream_t stream, hipStreamCaptureStatus* stat
 hipError_t hipStreamGetCaptureInfo(hipStream_t stream, hipStreamCaptureStatus* status,
                                    unsigned long long* id) ON_DEVICE(
   *status = hipStreamCaptureStatus(capture_status(call, stream));
-  if (*status == hipStreamCaptureStatusActive) *id = stream_of(call, stream)->capture_id)
+  if (*status == hipStreamCaptureStatusActive) *id = stream_of(call, stream)->capture->id)
 hipError_t hipGraphInstantiateWithFlags(hipGraphExec_t* launchable, hipGraph_t graph, unsigned long long)
   ON_DEVICE(*launchable = hipGraphExec_t(instantiate(call, graph)))
 hipError_t hipGraphDestroy(hipGraph_t graph) ON_DEVICE(destroy_graph(call, graph))

@@ -1,4 +1,6 @@
 // Streams that run on threads of their own, events, and graph capture.
+#include <unistd.h>
+
 #include <algorithm>
 #include <chrono>
 #include <thread>
@@ -75,6 +77,71 @@ std::shared_ptr<Stream> start(int device, bool blocking) {
   return stream;
 }
 
+// It takes no more work, and its thread ends once it has run what it has.
+void retire(Stream& stream) {
+  stream.destroyed = true;
+  stream.changed.notify_all();
+}
+
+// A thread's default streams, which go when it does.
+thread_local struct PerThread {
+  std::shared_ptr<Stream> streams[kDevices];
+  pid_t process = getpid();
+  ~PerThread() {
+    if (getpid() != process) return;
+    std::lock_guard guard(state().lock);
+    for (auto& stream : streams) {
+      if (stream) retire(*stream);
+    }
+  }
+} per_thread;
+
+void submit(Stream& stream, Work work) {
+  work.number = state().next_id++;
+  stream.queue.push_back(std::move(work));
+  stream.submitted++;
+  stream.changed.notify_all();
+}
+
+// The legacy stream and the blocking ones each wait for what the other kind has so far.
+void follow_implicitly(Stream& stream) {
+  Stream* legacy = state().legacy[stream.device].get();
+  for (auto& other : state().running) {
+    bool is_paired = &stream == legacy ? other->blocking : stream.blocking && other.get() == legacy;
+    if (!is_paired || other->device != stream.device || other->queue.empty()) continue;
+    Work work;
+    work.after = {other, other->submitted};
+    submit(stream, work);
+  }
+}
+
+// Returns its place in the graph.
+size_t add_node(Stream& stream, Work work) {
+  if (stream.capture->invalidated) refuse(kCaptureInvalidated);
+  work.branch = stream.branch;
+  stream.capture->graph.push_back(std::move(work));
+  return stream.capture->graph.size() - 1;
+}
+
+void join_capture(Stream& stream, std::shared_ptr<Capture> capture) {
+  stream.branch = capture->branches.size();
+  capture->branches.push_back(&stream);
+  stream.capture = std::move(capture);
+}
+
+// Whether the first branch ends after all the work of the others.
+bool is_joined(const Graph& graph, size_t branches) {
+  std::vector<bool> followed(graph.size()), reached(branches);
+  reached[0] = true;
+  for (size_t at = graph.size(); at-- > 0;) {
+    const Work& work = graph[at];
+    if (followed[at]) reached[work.branch] = true;
+    if (!reached[work.branch] && (work.run || work.word)) return false;
+    if (reached[work.branch] && work.follows) followed[*work.follows] = true;
+  }
+  return true;
+}
+
 bool legacy_is_blocked(const Stream& stream) {
   if (&stream != state().legacy[stream.device].get()) return false;
   auto& all = state().running;
@@ -92,7 +159,7 @@ std::shared_ptr<Stream> target(Call& call, const void* handle) {
 }
 
 void outside_capture(Call& call, Stream& stream, const char* contract) {
-  if (stream.capture) stream.invalidated = true;
+  if (stream.capture) stream.capture->invalidated = true;
   call.require(!stream.capture, contract);
 }
 
@@ -107,8 +174,8 @@ Point recorded(Call& call, const void* handle) {
   Event& event = event_of(call, handle);
   if (!event.point.stream) return {};
   Stream& stream = *event.point.stream;
-  if (event.captured && stream.capture) stream.invalidated = true;
-  call.require(!event.captured, "the event was recorded in a capture");
+  if (event.capture) event.capture->invalidated = true;
+  call.require(!event.capture, "the event was recorded in a capture");
   if (vendor.events_need_stream) {
     call.require(!stream.destroyed, "the event's stream has been destroyed");
     outside_capture(call, stream, "the event's stream is capturing");
@@ -133,7 +200,11 @@ void* keep(Graph graph) {
 bool Point::reached() const { return !stream || stream->finished >= count; }
 
 std::shared_ptr<Stream> stream_of(Call& call, const void* handle) {
-  call.require(number(handle) != kPerThread, "the per-thread stream differs by thread");
+  if (number(handle) == kPerThread) {
+    auto& own = per_thread.streams[call.device];
+    if (!own) own = start(call.device, true);
+    return own;
+  }
   if (number(handle) <= kLegacy) {
     auto& legacy = state().legacy[call.device];
     if (!legacy) legacy = start(call.device, false);
@@ -162,22 +233,16 @@ void destroy_stream(Call& call, const void* handle) {
     await(call, {stream, stream->submitted});
   }
   state().streams[(number(handle) - kFirstStream) / kStride] = nullptr;
-  stream->destroyed = true;
-  stream->changed.notify_all();
+  retire(*stream);
 }
 
 void enqueue(Call& call, const void* handle, Work work) {
   auto stream = target(call, handle);
   require_reach(call, work, stream->device);
-  work.number = state().next_id++;
   if (work.kind == Work::kCallback) outside_capture(call, *stream, "it cannot be captured");
-  if (stream->capture) {
-    if (stream->invalidated) refuse(kCaptureInvalidated);
-    return stream->capture->push_back(std::move(work));
-  }
-  stream->queue.push_back(std::move(work));
-  stream->submitted++;
-  stream->changed.notify_all();
+  if (stream->capture) return (void)add_node(*stream, std::move(work));
+  follow_implicitly(*stream);
+  submit(*stream, std::move(work));
 }
 
 void await(Call& call, Point point) {
@@ -188,6 +253,7 @@ void await(Call& call, Point point) {
 void synchronize_stream(Call& call, const void* handle) {
   auto stream = stream_of(call, handle);
   outside_capture(call, *stream, "the stream is capturing");
+  follow_implicitly(*stream);
   await(call, {stream, stream->submitted});
 }
 
@@ -224,8 +290,10 @@ void record(Call& call, const void* event_handle, const void* stream_handle) {
   Event& event = event_of(call, event_handle);
   call.require(event.device == stream->device, "the event belongs to another device");
   call.require(vendor.records_over_pending || event.point.reached(), "the event is still pending");
+  if (!stream->capture) follow_implicitly(*stream);
+  else if (!stream->capture->invalidated) event.node = add_node(*stream, {});
   event.point = {stream, stream->submitted};
-  event.captured = stream->capture != nullptr;
+  event.capture = stream->capture;
 }
 
 void query(Call& call, const void* event) {
@@ -242,9 +310,13 @@ void synchronize_event(Call& call, const void* event) {
 void wait(Call& call, const void* stream_handle, const void* event_handle) {
   auto stream = target(call, stream_handle);
   Event& event = event_of(call, event_handle);
-  if (stream->capture && event.captured && event.point.stream == stream) return;
-  if (event.point.stream) outside_capture(call, *stream, "the wait crosses a capture's boundary");
   Work work;
+  if (event.capture && !event.capture->branches.empty()) {
+    if (!stream->capture && number(stream_handle) > kLegacy) join_capture(*stream, event.capture);
+    work.follows = event.node;
+    if (stream->capture == event.capture) return (void)add_node(*stream, work);
+  }
+  if (event.point.stream) outside_capture(call, *stream, "the wait crosses a capture's boundary");
   work.after = recorded(call, event_handle);
   enqueue(call, stream_handle, work);
 }
@@ -264,30 +336,34 @@ void begin_capture(Call& call, const void* handle, Mode mode) {
   call.require(number(handle) > kLegacy, "the legacy stream cannot be captured");
   auto stream = target(call, handle);
   call.require(!stream->capture, "the stream is already capturing");
-  stream->capture = std::make_unique<Graph>();
-  stream->capture_id = state().next_id++;
-  stream->mode = mode;
-  stream->capturer = &this_thread;
-  stream->invalidated = false;
+  join_capture(*stream, std::make_shared<Capture>());
+  stream->capture->id = state().next_id++;
+  stream->capture->mode = mode;
+  stream->capture->capturer = &this_thread;
 }
 
 void* end_capture(Call& call, const void* handle) {
   auto stream = target(call, handle);
-  call.require(stream->capture != nullptr, "the stream is not capturing");
-  call.require(stream->mode == kRelaxed || stream->capturer == &this_thread,
+  auto capture = stream->capture;
+  call.require(capture != nullptr, "the stream is not capturing");
+  call.require(stream->branch == 0, "another stream began the capture");
+  call.require(capture->mode == kRelaxed || capture->capturer == &this_thread,
                "another thread began the capture");
-  auto graph = std::exchange(stream->capture, nullptr);
-  for (Work& holder : std::exchange(stream->retained, {})) graph->push_back(std::move(holder));
-  if (stream->invalidated) refuse(kCaptureInvalidated);
-  return keep(std::move(*graph));
+  auto branches = std::exchange(capture->branches, {});
+  for (Stream* branch : branches) branch->capture = nullptr;
+  Graph graph = std::exchange(capture->graph, {});
+  for (Work& holder : std::exchange(capture->retained, {})) graph.push_back(std::move(holder));
+  if (capture->invalidated) refuse(kCaptureInvalidated);
+  if (!is_joined(graph, branches.size())) refuse(kCaptureUnjoined);
+  return keep(std::move(graph));
 }
 
 int capture_status(Call& call, const void* handle) {
-  if (number(handle) <= kLegacy) call.require(call.device >= 0, "no context is current");
+  if (number(handle) <= kPerThread) call.require(call.device >= 0, "no context is current");
   auto stream = stream_of(call, handle);
   call.on(stream->device);
   if (legacy_is_blocked(*stream)) refuse(kCaptureImplicit);
-  return !stream->capture ? 0 : stream->invalidated ? 2 : 1;
+  return !stream->capture ? 0 : stream->capture->invalidated ? 2 : 1;
 }
 
 // The destructor runs on a thread of the driver, at some time after the last reference has gone.
@@ -299,7 +375,7 @@ void retain(Call& call, const void* graph, void (*destroy)(void*), void* data) {
     if (stream->capture.get() != graph) continue;
     holder.keeps.reset(data, [=](void*) { std::thread(execute, callback, 0).detach(); });
     // Last in line, so that a launch keeps it until all its work has run.
-    return stream->retained.push_back(holder);
+    return stream->capture->retained.push_back(holder);
   }
   call.require(false, "the graph is not being captured");
 }
@@ -311,8 +387,22 @@ void destroy_graph(Call& call, const void* graph) {
   state().graphs.erase(number(graph));
 }
 
-void launch_graph(Call& call, const void* graph, const void* stream) {
-  for (const Work& work : graph_of(call, graph)) enqueue(call, stream, work);
+// Each fork runs on a stream of its own, so only the graph's edges order it.
+void launch_graph(Call& call, const void* graph, const void* handle) {
+  auto stream = target(call, handle);
+  outside_capture(call, *stream, "the stream is capturing");
+  for (const Work& work : graph_of(call, graph)) require_reach(call, work, stream->device);
+  follow_implicitly(*stream);
+  std::vector<std::shared_ptr<Stream>> branches = {stream};
+  std::vector<Point> ends;
+  for (Work work : graph_of(call, graph)) {
+    if (work.branch == branches.size()) branches.push_back(start(stream->device, false));
+    auto branch = branches[work.branch];
+    if (work.follows) work.after = ends[*work.follows];
+    submit(*branch, std::move(work));
+    ends.push_back({branch, branch->submitted});
+  }
+  for (size_t fork = 1; fork < branches.size(); fork++) retire(*branches[fork]);
 }
 
 }  // namespace device

@@ -65,4 +65,11 @@ pub unsafe trait Stream: Any + Debug + Send + Sync {
     fn is_capturing(&self) -> bool {
         false
     }
+
+    /// Itself, if it is a stream of this crate's CUDA or HIP backend.
+    #[cfg(any(feature = "cuda", feature = "hip"))]
+    #[doc(hidden)]
+    fn gpu(self: Arc<Self>) -> Option<Arc<super::gpu::GpuStream>> {
+        None
+    }
 }

@@ -7,6 +7,8 @@ mod access;
 mod describe;
 mod external;
 mod growable;
+#[cfg(any(feature = "cuda", feature = "hip"))]
+mod part;
 mod raw;
 mod shared;
 mod transient;
@@ -131,18 +133,6 @@ impl Buffer {
         let (allocation, death) = shared.into_inner()?.dismantle()?;
         // SAFETY: the caller vouches for the address, the size and the pool's life.
         Some(unsafe { allocation.restore(address, len, death) })
-    }
-
-    /// Another handle of the first `len` bytes, if this is the only one that there is, and no other
-    /// queue or restriction has left its mark on it.
-    #[cfg(any(feature = "cuda", feature = "hip"))]
-    pub(crate) fn hand_on(&self, len: u64) -> Option<Self> {
-        let is_as_new = || self.queues().len() == 1 && self.access() == crate::Access::all();
-        (Arc::strong_count(self.shared()) == 1 && is_as_new()).then(|| {
-            let mut other = self.clone();
-            other.len = len.min(self.len);
-            other
-        })
     }
 
     /// Gives up this handle at `now`, on a queue other than its home. `ordered` says that `now` is

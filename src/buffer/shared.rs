@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{External, Transient};
+use super::{Buffer, External, Transient};
 use crate::Access;
 use crate::backend::Slab;
 use crate::pool::{Allocation, Shard, Site};
@@ -14,6 +14,9 @@ pub enum Backing {
     Pooled(Allocation),
     External(Box<External>),
     Transient(Box<Transient>),
+    /// The pooled buffers that it lies in.
+    #[cfg_attr(not(any(feature = "cuda", feature = "hip")), allow(dead_code))]
+    Part(Arc<[Buffer]>),
 }
 
 pub struct Shared {
@@ -37,6 +40,8 @@ pub struct Uses {
     death: Frontier,
     /// For a transient buffer: room for the death frontier of its handle.
     twin: Option<Frontier>,
+    /// For a part: the buffers that it lies in. They claim the room for each use at once (promise 6).
+    wholes: Option<Arc<[Buffer]>>,
     /// The last closure that was given the bytes. Each is ordered after the one before.
     pub last_access: Point,
     /// The CPU has the bytes, or is waiting for them.
@@ -48,12 +53,18 @@ impl Uses {
     pub fn add_user(&mut self, now: Point) {
         self.users.insert(now);
         self.keep_until(now);
+        self.wholes().for_each(|mut whole| whole.add_user(now));
     }
 
     /// Adds one point to the death frontier, and no later work of its timeline.
     pub fn keep_until(&mut self, point: Point) {
         self.death.insert(point);
         self.twin.iter_mut().for_each(|twin| twin.insert(point));
+        self.wholes().for_each(|mut whole| whole.keep_until(point));
+    }
+
+    fn wholes(&self) -> impl Iterator<Item = MutexGuard<'_, Self>> {
+        self.wholes.iter().flat_map(|wholes| &**wholes).map(|whole| whole.shared().uses())
     }
 
     pub(super) fn users(&self) -> impl Iterator<Item = Timeline> {
@@ -76,6 +87,7 @@ impl Shared {
             users: Frontier::new(),
             death: birth.into(),
             twin: matches!(backing, Backing::Transient(_)).then(|| birth.into()),
+            wholes: if let Backing::Part(wholes) = &backing { Some(wholes.clone()) } else { None },
             last_access: birth,
             borrowed: false,
             access: Access::all(),
@@ -91,6 +103,7 @@ impl Shared {
     pub(super) fn shard(&self) -> Option<&Shard> {
         match &self.backing {
             Backing::Pooled(allocation) => allocation.shard(),
+            Backing::Part(wholes) => wholes.first()?.shared().shard(),
             _ => None,
         }
     }
@@ -99,7 +112,7 @@ impl Shared {
         let shard = match &self.backing {
             Backing::External(external) => return external.site.upgrade(),
             Backing::Transient(transient) => transient.cell_shard(),
-            Backing::Pooled(_) => self.shard(),
+            Backing::Pooled(_) | Backing::Part(_) => self.shard(),
         };
         shard.map(|shard| shard.backing.site.clone())
     }
@@ -107,7 +120,7 @@ impl Shared {
     /// The slab that the allocation lies in, and its offset there. A transient one has a handle.
     pub(super) fn locate(&self) -> Option<(Slab, u64)> {
         match &self.backing {
-            Backing::Pooled(_) => self.shard()?.backing.locate(self.address),
+            Backing::Pooled(_) | Backing::Part(_) => self.shard()?.backing.locate(self.address),
             Backing::External(external) => Some((external.slab, 0)),
             Backing::Transient(_) => None,
         }
@@ -158,6 +171,7 @@ impl Drop for Shared {
         match &mut self.backing {
             Backing::Pooled(allocation) => std::mem::take(allocation).release(death),
             Backing::External(external) => external.release(death),
+            Backing::Part(_) => {}
             Backing::Transient(transient) => {
                 let mut twin = uses.twin.take().unwrap_or_default();
                 twin.rewrite(|point| death.epoch(point.timeline()));

@@ -51,7 +51,7 @@ impl Queue {
             let text = "a reservation from an arena cannot become a buffer";
             return Err(Error::fixed(ErrorKind::Unsupported, text));
         }
-        self.slot.check()?;
+        self.check()?;
         reservation.frontier().points().iter().try_for_each(|&point| self.order_after(point))
     }
 
@@ -78,7 +78,7 @@ impl Queue {
         properties: Properties,
         release: impl FnOnce(Result<()>) + Send + 'static,
     ) -> Result<Buffer> {
-        self.slot.check()?;
+        self.check()?;
         let (address, len) = (slab.address().unwrap_or(0), slab.size());
         if address.checked_add(len).is_none() || isize::try_from(len).is_err() {
             return Err(Error::invalid("the memory runs past the end of the address space"));

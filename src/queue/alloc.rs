@@ -153,7 +153,7 @@ impl Queue {
         count: u64,
         standing: Standing,
     ) -> Result<crate::pool::Answer<'p>> {
-        self.slot.check()?;
+        self.check()?;
         let known = match standing.is_in_line {
             true => self.track.known.watch(&pool.core.notification),
             false => self.track.known.get(),

@@ -78,7 +78,7 @@ impl Queue {
     }
 
     fn check_resizing(&self) -> Result<()> {
-        self.slot.check()?;
+        self.check()?;
         match self.is_in_capture()? {
             true => {
                 Err(Error::invalid("a graph cannot capture the making or resizing of a buffer"))

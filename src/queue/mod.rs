@@ -132,10 +132,10 @@ impl Queue {
         Arc::downgrade(&self.track)
     }
 
-    /// Fails the work that has not completed, because the stream has lost its order.
+    /// Closes the open epoch, even during a capture.
     #[cfg(any(feature = "cuda", feature = "hip"))]
-    pub(crate) fn fail(&self, error: crate::Error) {
-        self.slot.fail(self.slot.open(), error);
+    pub(crate) fn close_epoch(&self) -> Result<()> {
+        self.track.record().map(drop)
     }
 }
 

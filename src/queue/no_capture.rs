@@ -1,4 +1,4 @@
-//! What stands for `capture.rs` in a build whose backends have no graphs.
+//! What stands for `capture` in a build whose backends have no graphs.
 
 use std::sync::Arc;
 
@@ -14,7 +14,15 @@ impl Captures {
     }
 }
 
+pub(super) fn admit_gate(_: &Arc<dyn Stream>) -> Result<()> {
+    Ok(())
+}
+
 impl Queue {
+    pub(super) fn check(&self) -> Result<()> {
+        self.slot.check()
+    }
+
     #[inline(always)]
     pub(super) fn is_in_capture(&self) -> Result<bool> {
         let Captures = self.captures;

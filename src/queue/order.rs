@@ -18,14 +18,16 @@ impl Queue {
     /// The queue's error. If the driver cannot record, the queue fails with the driver's.
     /// [`Invalid`](ErrorKind::Invalid) while the queue captures a graph.
     pub fn record(&self) -> Result<Event> {
+        self.check()?;
         if self.stream.is_capturing() {
             return Err(crate::Error::invalid(
-                "captured work has not run, so no event can mark it",
+                "captured work has not run, so no event can mark it: order the queues of a \
+                 capture with `join`",
             ));
         }
         let (closed, core) = (self.track.record()?, &self.pool.core);
         core.trace(|trace| trace.record(self.timeline, closed.point));
-        Ok(Event { closed, traced_by: core.is_recording().then(|| Arc::downgrade(core)) })
+        Ok(Event::new(closed, core.is_recording().then(|| Arc::downgrade(core))))
     }
 
     /// Orders all later work after `event`, and after everything that `event` is ordered after. The
@@ -35,7 +37,7 @@ impl Queue {
     ///
     /// The error of either queue if it has failed, or the driver's.
     pub fn wait(&self, event: &Event) -> Result<()> {
-        self.slot.check()?;
+        self.check()?;
         self.pool.core.trace(|trace| trace.wait(self.timeline, event.point()));
         if self.is_after(event.point())? { Ok(()) } else { self.track.follow(&event.closed) }
     }
@@ -78,7 +80,7 @@ impl Queue {
 
     /// Orders later work after a point on another timeline, because the user asked.
     pub(crate) fn order_after(&self, point: Point) -> Result<()> {
-        self.slot.check()?;
+        self.check()?;
         self.pool.core.trace(|trace| trace.wait(self.timeline, point));
         if point.timeline().kind() == Some(Kind::Semaphore)
             && let Some(timepoint) = Timepoint::of(point)

@@ -129,7 +129,7 @@ impl Queue {
     fn may(&self, timepoint: &Timepoint, flag: Compatibility) -> Result<()> {
         timepoint.shared.compatibility.require(flag)?;
         timepoint.shared.scope.iter().try_for_each(|scope| self.is_within(scope))?;
-        self.slot.check()
+        self.check()
     }
 
     fn is_within(&self, scope: &Scope) -> Result<()> {

@@ -175,6 +175,7 @@ impl Track {
         let mut state = self.state.lock();
         self.slot.check()?;
         if is_gated(after) {
+            state.stream.as_ref().map_or(Ok(()), super::capture::admit_gate)?;
             let ahead = self.close(&mut state, true)?;
             self.slot.waitable.fetch_min(ahead.point.epoch(), Relaxed);
         }

@@ -65,7 +65,7 @@ impl Queue {
     }
 
     pub(super) fn transient_in(&self, pool: &Pool, request: Request) -> Result<Buffer> {
-        self.slot.check()?;
+        self.check()?;
         let (transient, unbound) = Transient::new(pool, &request)?;
         let at_once = match request.size != 0 && self.track.known.read(is_gated) {
             true => None,

@@ -61,7 +61,6 @@ fn cuda_reports_wrong_contexts_and_broken_captures() {
     let stream = context.new_stream().unwrap();
     let event = stream.record_event(None).unwrap();
     reports(&rig, "no bytes", || assert!(unsafe { result::malloc_sync(0) }.is_err()));
-    reports(&rig, "per-thread", || assert!(event.record(&context.per_thread_stream()).is_err()));
     other.bind_to_thread().unwrap();
     reports(&rig, "not current", || unsafe {
         let _ = sys::cuEventRecord(event.cu_event(), stream.cu_stream());

@@ -1,7 +1,7 @@
 //! Buffers that grow in place, typed or not.
 
-use fencepool::ErrorKind;
 use fencepool::gpu::CudaQueue;
+use fencepool::{Deadline, ErrorKind};
 
 use crate::rig::{MIB, Rig, UNKNOWN, Vendor, finish, on_both, write};
 
@@ -31,6 +31,8 @@ fn a_typed_one_keeps_its_elements_and_zeroes_the_new() -> Result<(), Box<dyn std
     let (mut cache, mut plain) =
         (a.alloc_growable::<u32>(1 << 30)?, b.clone_htod(&vec![9u32; WORDS])?);
     assert_eq!(b.resize(&mut plain, 1).unwrap_err().kind(), ErrorKind::Invalid);
+    let at_once = b.resize_with(&mut cache, 2 * WORDS, |it| it.deadline(Deadline::NOW));
+    assert_eq!(at_once.unwrap_err().kind(), ErrorKind::TimedOut);
     drop(plain);
     a.resize(&mut cache, 3)?;
     a.stream().memcpy_htod(&[1, 2, 3], &mut cache)?;

@@ -98,17 +98,16 @@ on_both! {
         assert_eq!(witness.saw(), 1);
     }
 
-    fn the_per_thread_stream_is_refused(rig) {
+    fn the_per_thread_stream_is_refused_where_events_need_their_stream(rig) {
         let handle = std::ptr::without_provenance_mut::<c_void>(2);
-        let error = match rig.vendor {
+        let stream = match rig.vendor {
             // SAFETY: a default stream is never destroyed.
             Vendor::Cuda => unsafe { Cuda::new(0).unwrap().borrow_stream(handle) },
             // SAFETY: the same.
             Vendor::Hip => unsafe { Hip::new(0).unwrap().borrow_stream(handle) },
         };
-        let error = error.unwrap_err();
-        assert_eq!(error.kind(), ErrorKind::Invalid);
-        assert!(error.to_string().contains("per-thread"), "{error}");
+        let refusal = stream.err().map(|it| (it.kind(), it.to_string().contains("create a stream")));
+        assert_eq!(refusal, rig.pick(None, Some((ErrorKind::Invalid, true))));
     }
 
     fn trim_leaves_another_device_current(rig) {

@@ -2,7 +2,8 @@
 
 use std::any::Any;
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
+use std::task::{Context, Poll, Wake};
 use std::time::{Duration, Instant};
 
 use fencepool::backend::cuda::Cuda;
@@ -82,6 +83,24 @@ pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     while !holds() {
         assert!(start.elapsed() < PATIENCE, "it never came true that {what}");
         std::thread::sleep(Duration::from_millis(1));
+    }
+}
+
+/// Runs a future on this thread, and polls it again only when it has been woken.
+pub fn block_on<F: Future>(future: F) -> F::Output {
+    struct Bell(mpsc::Sender<()>);
+    impl Wake for Bell {
+        fn wake(self: Arc<Self>) {
+            let _ = self.0.send(());
+        }
+    }
+    let ((bell, rung), mut future) = (mpsc::channel(), std::pin::pin!(future));
+    let waker = Arc::new(Bell(bell)).into();
+    loop {
+        match future.as_mut().poll(&mut Context::from_waker(&waker)) {
+            Poll::Ready(output) => return output,
+            Poll::Pending => rung.recv_timeout(PATIENCE).expect("the task was never woken"),
+        }
     }
 }
 

@@ -73,7 +73,7 @@ impl Shared {
     ///
     /// Nobody else has had the object, so it has no slices whose work a new stream must follow.
     pub unsafe fn anchor_at_once(&self) -> Call {
-        // SAFETY: the caller's.
+        // SAFETY: the context has no slices, so no work is left untracked meanwhile.
         unsafe { self.context.disable_event_tracking() };
         let anchor = self.create_stream();
         // SAFETY: as above.
@@ -135,6 +135,10 @@ impl Cuda {
         self.device.call(|_| shared.new_stream())
     }
 
+    pub(crate) fn default_stream(&self) -> Result<Arc<CudaStream>> {
+        Ok(self.shared()?.context.default_stream())
+    }
+
     /// An event of `context`, which has to be this backend's.
     pub(crate) fn new_event(&self, context: &Arc<CudaContext>) -> Result<CudaEvent> {
         self.device
@@ -157,7 +161,8 @@ impl Cuda {
     ///
     /// The stream is of this context, and the bytes are its to write when it gets there.
     pub(crate) unsafe fn zero(&self, stream: &GpuStream, at: u64, size: usize) -> Result<()> {
-        // SAFETY: the caller's.
+        // SAFETY: `call` makes the stream's context current, and nothing else touches the bytes when
+        // the fill runs.
         self.device.call(|_| unsafe { self.set_zero(stream.handle(), at, size) })
     }
 
@@ -173,29 +178,38 @@ impl Cuda {
     /// As for [`zero`](Self::zero).
     pub(crate) unsafe fn upload<T>(&self, stream: &GpuStream, at: u64, values: &[T]) -> Result<()> {
         let (cuda, from, size) = (self.driver.cuda, values.as_ptr().cast(), size_of_val(values));
-        // SAFETY: the caller's. The driver has read pageable memory by the time it returns.
+        // SAFETY: `at` has room for `size` bytes, which nothing else touches when the copy runs. The
+        // driver has read pageable memory by the time it returns, so the borrow lasts long enough.
         self.device
             .call(|_| unsafe { call!(cuda, cuMemcpyHtoDAsync_v2(at, from, size, stream.handle())) })
     }
 
-    /// Sets `size` bytes to zero ahead of every launch of the graph that `stream` is capturing. If the
-    /// capture began elsewhere, it waits for that.
+    /// Sets `size` bytes to zero ahead of every launch of the graph that `stream` is capturing, in a
+    /// capture that began through a queue.
     ///
     /// # Safety
     ///
-    /// The bytes are the queue's to write. If the capture began elsewhere, no work touches them.
+    /// The bytes are the queue's to write.
     pub(crate) unsafe fn zero_outside_capture(
         &self,
         stream: &GpuStream,
         at: u64,
         size: usize,
     ) -> Result<()> {
-        if stream.is_in_own_capture() {
-            // SAFETY: the caller's, and this is the queue's order.
-            return stream.in_order(|_, on| unsafe { self.set_zero(on.handle.0, at, size) });
-        }
+        // SAFETY: `in_order` gives a live stream of this context that carries the queue's order, so
+        // the fill follows the bytes' earlier users.
+        stream.in_order(|_, on| unsafe { self.set_zero(on.handle.0, at, size) })
+    }
+
+    /// Sets `size` bytes to zero, and waits for that.
+    ///
+    /// # Safety
+    ///
+    /// The bytes are committed, and nothing else touches them during the call.
+    pub(crate) unsafe fn zero_at_once(&self, at: u64, size: usize) -> Result<()> {
         let aside = OwnedStream::create(&self.device)?;
-        // SAFETY: the caller's.
+        // SAFETY: the stream is new and of this context. Idle bytes need no order, and the fill has
+        // ended on return.
         self.device.call(|_| unsafe {
             self.set_zero(aside.handle.0, at, size)?;
             call!(self.driver.cuda, cuStreamSynchronize(aside.handle.0))

@@ -85,7 +85,8 @@ impl Cuda {
     }
 
     /// Promises that every graph capture on a queue's stream begins through that queue, with
-    /// [`Queue::capture`](crate::Queue::capture). Allocations and uses then do not ask the driver
+    /// [`Queue::capture`](crate::Queue::capture), or is [announced](crate::Queue::announce_capture).
+    /// Allocations and uses then do not ask the driver
     /// whether another library is capturing, and steady reuse makes no driver call at all.
     ///
     /// # Safety
@@ -105,11 +106,12 @@ impl Cuda {
         &self.shared().unwrap_or_else(|error| panic!("{error}")).context
     }
 
-    /// Borrows a `CUstream` or `cudaStream_t`.
+    /// Borrows a `CUstream` or `cudaStream_t`. The per-thread default stream is that of the calling
+    /// thread, and no other may give its queue work.
     ///
     /// # Errors
     ///
-    /// [`Invalid`](crate::ErrorKind::Invalid) for the per-thread default stream.
+    /// None at present.
     ///
     /// # Safety
     ///

@@ -74,8 +74,8 @@ impl DriverEvent {
     ///
     /// # Safety
     ///
-    /// `event` is of `device`, was recorded outside any capture, and stays as it is while `owner`
-    /// lives.
+    /// `event` is of `device`, was recorded outside any capture, and lasts while `owner` lives. If it
+    /// is recorded again, that is on the same stream, so that it only comes to stand for more.
     pub unsafe fn borrow(
         device: &Arc<Device>,
         event: Handle,
@@ -93,6 +93,12 @@ impl DriverEvent {
         // What the driver refuses is an error here, and not a failure of some semaphore later.
         marker.query()?;
         Ok(Arc::new(marker))
+    }
+
+    /// Makes a marker for the user's event stand for that event's latest record.
+    #[cfg(feature = "cuda")]
+    pub fn look_again(&self) {
+        self.state.lock().pending = true;
     }
 
     /// The driver's event. It stays valid, and means the same, until this is recorded again.
@@ -126,11 +132,11 @@ impl DriverEvent {
             return Ok(false);
         };
         // Taken out, so that after a failure the marker stands for nothing.
-        let mut record = state.record.take();
+        let (mut record, stream) = (state.record.take(), on.in_order());
         // SAFETY: the events are this marker's, and their records keep their streams. Destroying
         // an event that is pending leaves the waits already enqueued as they are.
         let postponed = unsafe {
-            driver.is_capturing(on.handle)? || {
+            driver.is_capturing(stream)? || {
                 if let Some((moved, _stream)) = state.moved.take() {
                     driver.destroy_event(moved)?;
                 }
@@ -139,9 +145,9 @@ impl DriverEvent {
                     driver.destroy_event(std::mem::replace(&mut state.event, fresh))?;
                 }
                 state.pending = true;
-                driver.record(state.event, on.handle)?;
+                driver.record(state.event, stream)?;
                 // Another thread may have begun one in between, and got this record.
-                driver.is_capturing(on.handle)?
+                driver.is_capturing(stream)?
             }
         };
         if let Some(record) = record.as_mut().filter(|_| !postponed) {

@@ -1,12 +1,18 @@
 //! A stream's handle, together with whatever keeps it valid.
+//!
+//! Only one thread can name a *per-thread* default stream. Every other reaches it through the legacy
+//! stream, where work starts after all that the blocking streams have so far, this one among them,
+//! and ahead of all that they get later.
 
 use std::any::Any;
+use std::cell::Cell;
 use std::mem::{self, ManuallyDrop};
 use std::sync::Arc;
 
 use super::device::Device;
-use super::driver::Handle;
+use super::driver::{Driver, Handle};
 use super::hold;
+use super::monitor::Place;
 use crate::{Error, Result};
 
 /// What both drivers call the default stream that differs by thread.
@@ -18,7 +24,17 @@ const LEGACY: usize = 1;
 pub struct OwnedStream {
     pub device: Arc<Device>,
     pub handle: Handle,
+    /// Whose per-thread stream it is, if it is one.
+    thread: Option<u64>,
     owner: Owner,
+}
+
+/// A number that no other thread ever has. Unlike `thread::current`, it works while one exits.
+fn this_thread() -> u64 {
+    thread_local!(static NUMBER: Cell<Option<u64>> = const { Cell::new(None) });
+    let number = NUMBER.get().unwrap_or_else(Place::new_stream);
+    NUMBER.set(Some(number));
+    number
 }
 
 #[derive(Debug)]
@@ -32,7 +48,7 @@ enum Owner {
 impl OwnedStream {
     pub fn create(device: &Arc<Device>) -> Result<Arc<Self>> {
         let handle = device.call(|driver| driver.create_stream())?;
-        Ok(Arc::new(Self { device: device.clone(), handle, owner: Owner::This }))
+        Ok(Arc::new(Self { device: device.clone(), handle, thread: None, owner: Owner::This }))
     }
 
     /// # Safety
@@ -43,25 +59,49 @@ impl OwnedStream {
         handle: Handle,
         owner: Option<Arc<dyn Any + Send + Sync>>,
     ) -> Result<Arc<Self>> {
-        let handle = match handle.0.addr() {
-            PER_THREAD => {
+        let (handle, thread) = match handle.0.addr() {
+            PER_THREAD if device.abilities.events_need_stream => {
                 return Err(Error::invalid(
-                    "the per-thread default stream cannot be a queue, because other threads \
-                     cannot record events on it: create a stream",
+                    "this driver's per-thread default stream cannot be a queue, because its events \
+                     would not outlast the thread: create a stream, or use the null stream",
                 ));
             }
-            LEGACY => Handle(std::ptr::null_mut()),
-            _ => handle,
+            PER_THREAD => (handle, Some(this_thread())),
+            LEGACY => (Handle(std::ptr::null_mut()), None),
+            _ => (handle, None),
         };
         let owner = owner.map_or(Owner::User, Owner::Shared);
-        Ok(Arc::new(Self { device: device.clone(), handle, owner }))
+        Ok(Arc::new(Self { device: device.clone(), handle, thread, owner }))
+    }
+
+    pub fn is_per_thread(&self) -> bool {
+        self.thread.is_some()
+    }
+
+    pub fn is_default(&self) -> bool {
+        self.handle.0.is_null() || self.is_per_thread()
+    }
+
+    /// Whether `handle` names this stream on the calling thread.
+    #[inline]
+    pub fn is_here(&self) -> bool {
+        self.thread.is_none_or(|thread| thread == this_thread())
+    }
+
+    /// Where the calling thread enqueues a record or a wait, for it to be in this stream's order.
+    pub fn in_order(&self) -> Handle {
+        if self.is_here() { self.handle } else { Handle(std::ptr::null_mut()) }
     }
 
     /// Whether its work goes into a graph, by one query. The null stream cannot be captured.
     pub fn is_capturing(&self) -> Result<bool> {
         // SAFETY: the stream is alive.
-        Ok(!self.handle.0.is_null()
-            && self.device.ask(|it| unsafe { it.is_capturing(self.handle) })?)
+        let ask = |driver: &dyn Driver| unsafe { driver.is_capturing(self.handle) };
+        match self.thread {
+            // Each context has one, so the driver needs to know which.
+            Some(_) => self.device.call(ask),
+            None => Ok(!self.handle.0.is_null() && self.device.ask(ask)?),
+        }
     }
 }
 

@@ -2,11 +2,12 @@
 
 use cudarc::driver::{DeviceRepr, ValidAsZeroBits};
 
+use super::order::Access;
 use super::queue::{backend_of, request};
-use super::uses::{Access, User};
+use super::view::Span;
 use super::{CudaBuffer, CudaQueue};
 use crate::backend::gpu::process;
-use crate::{Error, Result};
+use crate::{Error, Growable, Request, Result};
 
 impl CudaQueue {
     /// Makes an empty buffer that can [grow](Self::resize) in place to `capacity` elements.
@@ -19,12 +20,15 @@ impl CudaQueue {
         capacity: usize,
     ) -> Result<CudaBuffer<T>> {
         process::check()?;
-        let growable = self.queue().alloc_growable(request::<T>(capacity))?;
-        Ok(CudaBuffer::growable(growable, self.stay().clone()))
+        let growable = self.queue().alloc_growable(request::<T>(capacity, |it| it))?;
+        Ok(CudaBuffer {
+            is_growable: true,
+            ..CudaBuffer::new(growable.into(), 0, self.home().clone())
+        })
     }
 
     /// Sets the number of elements of a buffer from [`alloc_growable`](Self::alloc_growable), and
-    /// enqueues setting the new ones to zero. Growth counts as a write on this queue.
+    /// enqueues setting the new ones to zero. That is a write of those alone, on this queue.
     ///
     /// # Errors
     ///
@@ -35,19 +39,36 @@ impl CudaQueue {
         buffer: &mut CudaBuffer<T>,
         len: usize,
     ) -> Result<()> {
+        self.resize_with(buffer, len, |request| request)
+    }
+
+    /// The same with options, as for [`alloc_with`](Self::alloc_with).
+    ///
+    /// # Errors
+    ///
+    /// As for [`resize`](Self::resize).
+    pub fn resize_with<T: DeviceRepr + ValidAsZeroBits>(
+        &self,
+        buffer: &mut CudaBuffer<T>,
+        len: usize,
+        options: impl FnOnce(Request) -> Request,
+    ) -> Result<()> {
         process::check()?;
-        let fixed = Error::invalid("only a buffer from `alloc_growable` can be resized");
-        let (old, new) = (request::<T>(buffer.len()).size, request::<T>(len).size);
-        let growable = buffer.as_growable().ok_or(fixed)?;
-        self.queue().resize(growable, new)?;
-        if new > old {
-            let (at, size) = (growable.address() + old, (new - old) as usize);
-            buffer.declare(User::Queue(self.stay().clone()), Access::Write)?;
-            // SAFETY: the bytes are the buffer's, and this queue is ordered after its other uses.
-            unsafe { backend_of(self.queue().pool())?.zero(self.queue().gpu_stream()?, at, size)? };
+        if !buffer.is_growable {
+            return Err(Error::invalid("only a buffer from `alloc_growable` can be resized"));
         }
-        // SAFETY: it has the memory, and each new element is written before any later use.
-        unsafe { buffer.set_len(len) };
+        // SAFETY: the flag says that it was one.
+        let growable = unsafe { Growable::restored(&mut buffer.tracked.buffer) };
+        self.queue().resize(growable, request::<T>(len, options))?;
+        let span = Span::new(growable.address(), len);
+        let added = buffer.span.bytes().end..span.bytes().end;
+        if !added.is_empty() {
+            buffer.tracked.declare(self.queue(), &added, Access::Write)?;
+            let (cuda, size) = (backend_of(self.queue().pool())?, added.end - added.start);
+            // SAFETY: the bytes are the buffer's, and this queue is ordered after their other uses.
+            unsafe { cuda.zero(self.queue().gpu_stream()?, added.start, size as usize)? };
+        }
+        buffer.span = span;
         Ok(())
     }
 }

@@ -1,4 +1,4 @@
-//! What a typed buffer keeps of each queue that it has been on.
+//! What a typed buffer keeps of the queue that allocated it.
 //!
 //! cudarc needs a buffer to own its stream, and dropping the last reference to a stream or a queue
 //! calls the driver, which a buffer's drop must not do (promise 6). So when a queue is dropped
@@ -11,12 +11,12 @@ use std::sync::{Arc, OnceLock};
 use cudarc::driver::CudaStream;
 
 use super::lent::Lenders;
-use crate::Queue;
 use crate::sync::Job;
 use crate::sync::shim::{Mutex, global};
+use crate::{Error, Queue, Result};
 
 // The queues that users have, so that a stream which cudarc lends can be traced to its queue.
-global!(OPEN: Mutex<Vec<Arc<Stay>>> = Mutex::default());
+global!(OPEN: Mutex<Vec<Arc<HomeRef>>> = Mutex::default());
 
 #[derive(Debug)]
 pub struct Home {
@@ -25,29 +25,44 @@ pub struct Home {
     pub lenders: Lenders,
 }
 
+impl Home {
+    /// A queue owns its stream, so the handle cannot have been reused. That of a per-thread stream
+    /// names another on each thread.
+    pub fn is_on(&self, stream: &CudaStream) -> bool {
+        *self.stream == *stream && self.queue.gpu_stream().is_ok_and(|it| it.check_thread().is_ok())
+    }
+
+    pub fn outside_capture(&self, cause: &'static str) -> Result<()> {
+        if self.queue.is_in_capture()? { Err(Error::invalid(cause)) } else { Ok(()) }
+    }
+}
+
 /// A reference to a [`Home`] that any thread may drop, in a host function too.
 #[derive(Debug)]
-pub struct Stay {
+pub struct HomeRef {
     home: ManuallyDrop<Arc<Home>>,
     closer: OnceLock<Job>,
 }
 
-impl Stay {
-    pub fn open(home: Home) -> Arc<Self> {
-        let home = ManuallyDrop::new(Arc::new(home));
-        let stay = Arc::new(Self { home, closer: OnceLock::new() });
-        OPEN.lock().push(stay.clone());
-        stay
+impl HomeRef {
+    pub fn new(home: Home) -> Arc<Self> {
+        Arc::new(Self { home: ManuallyDrop::new(Arc::new(home)), closer: OnceLock::new() })
     }
 
-    /// A queue owns its stream, so the handle of an open one cannot have been reused.
+    /// The same for one that its stream leads to.
+    pub fn open(home: Home) -> Arc<Self> {
+        let home = Self::new(home);
+        OPEN.lock().push(home.clone());
+        home
+    }
+
     pub fn on(stream: &CudaStream) -> Option<Arc<Self>> {
-        OPEN.lock().iter().find(|stay| *stay.stream == *stream).cloned()
+        OPEN.lock().iter().find(|home| home.is_on(stream)).cloned()
     }
 
     /// Gives up the user's reference.
     pub fn close(self: Arc<Self>) {
-        OPEN.lock().retain(|stay| !Arc::ptr_eq(stay, &self));
+        OPEN.lock().retain(|home| !Arc::ptr_eq(home, &self));
         // Now that it cannot be found, a count of one cannot grow.
         if Arc::strong_count(&self) == 1 {
             return;
@@ -62,7 +77,7 @@ impl Stay {
     }
 }
 
-impl Deref for Stay {
+impl Deref for HomeRef {
     type Target = Home;
 
     fn deref(&self) -> &Home {
@@ -70,7 +85,7 @@ impl Deref for Stay {
     }
 }
 
-impl Drop for Stay {
+impl Drop for HomeRef {
     fn drop(&mut self) {
         // SAFETY: it is not used again.
         unsafe { ManuallyDrop::drop(&mut self.home) };

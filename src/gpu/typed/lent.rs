@@ -1,22 +1,21 @@
-//! Using a buffer on a stream that has no queue.
+//! Uses that each record an event at once.
 //!
-//! cudarc only lends the stream, so no event can be recorded on it later. Each use records one at
-//! once. A queue of its own makes that event a timeline, which joins the buffer's death frontier.
+//! cudarc only lends a stream that has no queue, so no event can be recorded on it later. And the host
+//! should wait for a copy from pinned memory, not for what the stream got after it. A queue of its own
+//! makes the event of such uses a timeline, which joins the buffer's death frontier.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use cudarc::driver::{CudaEvent, CudaStream};
 
 use crate::backend::cuda::Cuda;
-use crate::backend::gpu::GpuStream;
 use crate::backend::gpu::driver::Handle;
 use crate::backend::gpu::marker::DriverEvent;
-use crate::backend::gpu::owned::OwnedStream;
 use crate::backend::{Marker, Stream};
 use crate::sync::shim::Mutex;
 use crate::{Pool, Queue, Result};
 
-/// The uses of one buffer on one such stream.
+/// The uses of one buffer on one stream.
 #[derive(Debug)]
 pub struct Lent {
     pub stream_id: u64,
@@ -25,42 +24,32 @@ pub struct Lent {
     pub event: Arc<CudaEvent>,
 }
 
-/// What the buffers of one queue need for such uses.
+/// Those of one queue's buffers. It owns them too, since dropping one calls the driver and a buffer's
+/// drop must not.
 #[derive(Debug, Default)]
-pub struct Lenders {
-    /// Turns a user's event into a marker, by waiting for the one and recording the other.
-    bridge: OnceLock<Arc<GpuStream>>,
-    /// Owned here too, since dropping one calls the driver and a buffer's drop must not.
-    all: Mutex<Vec<Arc<Lent>>>,
-}
+pub struct Lenders(Mutex<Vec<Arc<Lent>>>);
 
 #[derive(Debug)]
 struct LentStream {
     cuda: Cuda,
     handle: Handle,
     event: Arc<CudaEvent>,
-    bridge: Arc<GpuStream>,
+}
+
+impl Lent {
+    /// `cuda` is the stream's context. Until the event is recorded, all of the queue's epochs complete
+    /// at once.
+    pub fn new(pool: &Pool, (cuda, stream, stream_id): (Cuda, &CudaStream, u64)) -> Result<Self> {
+        let event = Arc::new(cuda.new_event(stream.context())?);
+        let lent =
+            LentStream { cuda, handle: Handle(stream.cu_stream().cast()), event: event.clone() };
+        Ok(Self { stream_id, queue: pool.queue_on(Arc::new(lent))?, event })
+    }
 }
 
 impl Lenders {
-    /// `cuda` is the stream's context, and `home` that of the buffer.
-    pub fn lend(
-        &self,
-        (home, pool): (&Cuda, &Pool),
-        (cuda, stream, stream_id): (Cuda, &CudaStream, u64),
-    ) -> Result<Arc<Lent>> {
-        let bridge = match self.bridge.get() {
-            Some(bridge) => bridge,
-            None => {
-                let bridge = GpuStream::new(OwnedStream::create(&home.device)?, false);
-                self.bridge.get_or_init(|| bridge)
-            }
-        };
-        let event = Arc::new(cuda.new_event(stream.context())?);
-        let handle = Handle(stream.cu_stream().cast());
-        let lent = LentStream { cuda, handle, event: event.clone(), bridge: bridge.clone() };
-        let lent = Arc::new(Lent { stream_id, queue: pool.queue_on(Arc::new(lent))?, event });
-        let mut all = self.all.lock();
+    pub fn lend(&self, pool: &Pool, stream: (Cuda, &CudaStream, u64)) -> Result<Arc<Lent>> {
+        let (lent, mut all) = (Arc::new(Lent::new(pool, stream)?), self.0.lock());
         if all.len() == all.capacity() {
             all.retain(|lent| Arc::strong_count(lent) > 1);
             let kept = all.len();
@@ -75,13 +64,14 @@ impl Lenders {
 // recorded the event behind each of those. Nothing asks about a use that is still borrowing it.
 unsafe impl Stream for LentStream {
     fn marker(&self) -> Result<Arc<dyn Marker>> {
-        self.bridge.marker()
+        let (event, owner) = (Handle(self.event.cu_event().cast()), Box::new(self.event.clone()));
+        // SAFETY: the event is of this context, and is recorded only on this stream, outside captures.
+        unsafe { DriverEvent::borrow(&self.cuda.device, event, owner) }
     }
 
     fn record(&self, marker: &dyn Marker) -> Result<()> {
-        // SAFETY: `self` keeps the event.
-        unsafe { self.bridge.wait_for_event(Handle(self.event.cu_event().cast()))? };
-        self.bridge.record(marker)
+        // The queue is the pool's own, so nothing else has this stream to pass it another's marker.
+        DriverEvent::of(marker, &self.cuda.device).map(DriverEvent::look_again)
     }
 
     fn wait(&self, marker: &dyn Marker) -> Result<()> {

@@ -7,12 +7,13 @@ use std::sync::Arc;
 use cudarc::driver::{CudaStream, DeviceRepr, ValidAsZeroBits};
 
 use super::CudaBuffer;
-use super::home::{Home, Stay};
-use super::uses::{Access, User};
+use super::home::{Home, HomeRef};
+use super::order::Access;
 use crate::backend::cuda::Cuda;
 use crate::backend::gpu::process;
-use crate::gpu::Graph;
-use crate::{Buffer, Error, ErrorKind, Pool, Queue, Request, Result};
+use crate::gpu::{Graph, GraphPool};
+use crate::queue::capture::Origin;
+use crate::{Buffer, Error, ErrorKind, Pool, Queue, Request, Resolved, Result};
 
 /// A [`Queue`] on one of cudarc's streams, which allocates typed buffers.
 ///
@@ -29,10 +30,10 @@ use crate::{Buffer, Error, ErrorKind, Pool, Queue, Request, Result};
 /// # Ok(()) }
 /// ```
 ///
-/// If it is dropped before buffers that it allocated or used, a helper thread keeps the stream until
+/// If it is dropped before buffers that it allocated, a helper thread keeps the stream until
 /// the last of them has gone.
 #[derive(Debug)]
-pub struct CudaQueue(ManuallyDrop<Arc<Stay>>);
+pub struct CudaQueue(ManuallyDrop<Arc<HomeRef>>);
 
 pub(super) fn backend_of(pool: &Pool) -> Result<&Cuda> {
     let other = Error::fixed(ErrorKind::Unsupported, "the pool's backend is not CUDA");
@@ -53,12 +54,14 @@ impl CudaQueue {
 
     /// Creates a queue on a stream that the program already has.
     ///
+    /// The per-thread default stream is that of the calling thread, and no other may give the queue
+    /// work. Its buffers may go to any thread, and outlive this one.
+    ///
     /// # Errors
     ///
     /// [`Unsupported`](ErrorKind::Unsupported) for a pool of another backend, or one that has
     /// [memory](crate::Member::memory) which the stream cannot reach.
-    /// [`Invalid`](ErrorKind::Invalid) for the per-thread default stream, or for a stream of another
-    /// context than the pool's.
+    /// [`Invalid`](ErrorKind::Invalid) for a stream of another context than the pool's.
     pub fn on(pool: &Pool, stream: Arc<CudaStream>) -> Result<Self> {
         process::check()?;
         let cuda = backend_of(pool)?;
@@ -71,7 +74,11 @@ impl CudaQueue {
             }
         }
         let home = Home { stream, queue, lenders: Default::default() };
-        Ok(Self(ManuallyDrop::new(Stay::open(home))))
+        Ok(Self::of(HomeRef::open(home)))
+    }
+
+    pub(super) fn of(home: Arc<HomeRef>) -> Self {
+        Self(ManuallyDrop::new(home))
     }
 
     /// The stream, to launch kernels and copies on.
@@ -79,12 +86,12 @@ impl CudaQueue {
         &self.0.stream
     }
 
-    /// The untyped queue: for events, semaphores, and requests with options.
+    /// The untyped queue: for events, semaphores and graphs.
     pub fn queue(&self) -> &Queue {
         &self.0.queue
     }
 
-    pub(super) fn stay(&self) -> &Arc<Stay> {
+    pub(super) fn home(&self) -> &Arc<HomeRef> {
         &self.0
     }
 
@@ -99,37 +106,111 @@ impl CudaQueue {
     /// Nothing reads an element before it is written, unless any bytes are a valid `T`.
     #[inline]
     pub unsafe fn alloc<T: DeviceRepr>(&self, len: usize) -> Result<CudaBuffer<T>> {
+        // SAFETY: both calls leave the elements unwritten, under the same rule for reading them.
+        unsafe { self.alloc_with(len, |request| request) }
+    }
+
+    /// The same with options, such as `|request| request.deadline(soon).alignment(4096)`. The size
+    /// stays that of the elements, and the alignment at least theirs.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Queue::alloc`].
+    ///
+    /// # Safety
+    ///
+    /// As for [`alloc`](Self::alloc).
+    #[inline]
+    pub unsafe fn alloc_with<T: DeviceRepr>(
+        &self,
+        len: usize,
+        options: impl FnOnce(Request) -> Request,
+    ) -> Result<CudaBuffer<T>> {
         process::check()?;
-        self.typed(self.queue().alloc(request::<T>(len))?, len)
+        self.typed(self.queue().alloc(request::<T>(len, options))?, len)
+    }
+
+    /// The same as a future, like [`Queue::alloc_async`].
+    ///
+    /// # Errors
+    ///
+    /// As for [`Queue::alloc`]. [`Invalid`](ErrorKind::Invalid) during a capture.
+    ///
+    /// # Safety
+    ///
+    /// As for [`alloc`](Self::alloc).
+    pub async unsafe fn alloc_async<T: DeviceRepr>(
+        &self,
+        len: usize,
+        options: impl FnOnce(Request) -> Request,
+    ) -> Result<CudaBuffer<T>> {
+        let cause = "a task cannot wait for memory during a capture: use the call that blocks";
+        process::check()?;
+        self.0.outside_capture(cause)?;
+        let buffer = self.queue().alloc_async(request::<T>(len, options)).await?;
+        // Another task may have begun one meanwhile.
+        self.0.outside_capture(cause)?;
+        self.typed(buffer, len)
     }
 
     #[inline]
     fn typed<T>(&self, buffer: Buffer, len: usize) -> Result<CudaBuffer<T>> {
-        let buffer = CudaBuffer::new(buffer, len, self.stay().clone());
+        let buffer = CudaBuffer::new(buffer, len, self.home().clone());
         if self.queue().own_capture().is_some() {
-            // Whatever this buffer is used for, the graph may write its memory for another.
-            buffer.declare(User::Queue(self.stay().clone()), Access::Write)?;
+            buffer.tracked.declare_private()?;
         }
         Ok(buffer)
     }
 
     /// Allocates `len` elements, and enqueues setting them to zero. During a capture they are zero
-    /// before any launch too, and each launch sets them again.
+    /// before any launch too, unless it was [announced](Queue::announce_capture), and each launch
+    /// sets them again.
     ///
     /// # Errors
     ///
-    /// As for [`Queue::alloc`], or the driver's. During a capture that another library began, it
-    /// does not wait for memory, and gives [`OutOfMemory`](ErrorKind::OutOfMemory) if none is idle.
+    /// As for [`Queue::alloc`], or the driver's. During a capture that another library began
+    /// unannounced, it does not wait for memory, and gives [`OutOfMemory`](ErrorKind::OutOfMemory) if
+    /// none is idle.
     pub fn alloc_zeros<T: DeviceRepr + ValidAsZeroBits>(
         &self,
         len: usize,
     ) -> Result<CudaBuffer<T>> {
-        let buffer = match self.queue().is_in_capture()? {
-            true => self.zeros_before_any_launch(len)?,
+        self.alloc_zeros_with(len, |request| request)
+    }
+
+    /// The same with options, as for [`alloc_with`](Self::alloc_with).
+    ///
+    /// # Errors
+    ///
+    /// As for [`alloc_zeros`](Self::alloc_zeros).
+    pub fn alloc_zeros_with<T: DeviceRepr + ValidAsZeroBits>(
+        &self,
+        len: usize,
+        options: impl FnOnce(Request) -> Request,
+    ) -> Result<CudaBuffer<T>> {
+        self.zeroed(match self.queue().is_in_capture()? {
+            true => self.zeros_before_any_launch(len, request::<T>(len, options))?,
             // SAFETY: every element is written, in stream order, before anybody else has it.
-            false => unsafe { self.alloc(len)? },
-        };
-        if let Some((at, size)) = buffer.to_fill()? {
+            false => unsafe { self.alloc_with(len, options)? },
+        })
+    }
+
+    /// The same as a future, like [`Queue::alloc_async`].
+    ///
+    /// # Errors
+    ///
+    /// As for [`alloc_async`](Self::alloc_async), or the driver's.
+    pub async fn alloc_zeros_async<T: DeviceRepr + ValidAsZeroBits>(
+        &self,
+        len: usize,
+        options: impl FnOnce(Request) -> Request,
+    ) -> Result<CudaBuffer<T>> {
+        // SAFETY: every element is written, in stream order, before anybody else has it.
+        self.zeroed(unsafe { self.alloc_async(len, options) }.await?)
+    }
+
+    fn zeroed<T>(&self, buffer: CudaBuffer<T>) -> Result<CudaBuffer<T>> {
+        if let Some((at, size)) = buffer.at_home(Access::Write)? {
             // SAFETY: the buffer is this queue's.
             unsafe { backend_of(self.queue().pool())?.zero(self.queue().gpu_stream()?, at, size)? };
         }
@@ -138,18 +219,57 @@ impl CudaQueue {
 
     /// A captured fill may never run, and the buffer can be read all the same.
     #[cold]
-    fn zeros_before_any_launch<T>(&self, len: usize) -> Result<CudaBuffer<T>> {
-        let (queue, request) = (self.queue(), request::<T>(len));
-        let buffer = match queue.own_capture() {
-            Some(_) => queue.alloc(request)?,
-            None => queue.alloc_idle(request)?,
+    fn zeros_before_any_launch<T>(&self, len: usize, request: Request) -> Result<CudaBuffer<T>> {
+        let (queue, cuda) = (self.queue(), backend_of(self.queue().pool())?);
+        let origin = queue.capture_under_way()?.map_or(Origin::Foreign, |it| it.origin);
+        let buffer = match origin {
+            Origin::Queue | Origin::Announced => queue.alloc(request)?,
+            Origin::Foreign => queue.alloc_idle(request)?,
         };
-        if !buffer.is_empty() {
-            let (cuda, size) = (backend_of(queue.pool())?, buffer.len() as usize);
-            // SAFETY: nobody else has the buffer, which is idle unless the capture is the queue's.
-            unsafe { cuda.zero_outside_capture(queue.gpu_stream()?, buffer.address(), size)? };
+        let (at, size) = (buffer.address(), buffer.len() as usize);
+        match origin {
+            // SAFETY: the buffer is this queue's.
+            Origin::Queue if size > 0 => unsafe {
+                cuda.zero_outside_capture(queue.gpu_stream()?, at, size)?;
+            },
+            // SAFETY: the buffer is idle, and nobody else has it.
+            Origin::Foreign if size > 0 => unsafe { cuda.zero_at_once(at, size)? },
+            // Whoever announces a capture has promised not to read it first.
+            _ => {}
         }
         self.typed(buffer, len)
+    }
+
+    /// Gives a type to `buffer`, and makes this its queue. The queue is first ordered after all that
+    /// the pool knows to touch it. [`CudaBuffer::into_buffer`] is the way back.
+    ///
+    /// # Errors
+    ///
+    /// [`Invalid`](ErrorKind::Invalid) if it is transient, is not a whole number of aligned elements,
+    /// or is memory that this device cannot reach. Otherwise as for [`Queue::wait`].
+    ///
+    /// # Safety
+    ///
+    /// The device may read and write the bytes, and from now on nothing touches them through another
+    /// handle. Nothing reads an element before it is written, unless its bytes are a valid `T`.
+    pub unsafe fn from_buffer<T: DeviceRepr>(&self, buffer: Buffer) -> Result<CudaBuffer<T>> {
+        let (queue, size, alignment) =
+            (self.queue(), size_of::<T>() as u64, align_of::<T>() as u64);
+        process::check()?;
+        if matches!(buffer.resolve(), Resolved::Handle { .. }) {
+            return Err(Error::invalid("a transient buffer has no address, so it cannot be typed"));
+        } else if buffer.is_out_of_reach(queue.stream()) {
+            return Err(Error::invalid("this CUDA device cannot reach the buffer's memory"));
+        } else if !buffer.len().is_multiple_of(size) || !buffer.address().is_multiple_of(alignment)
+        {
+            let text = format!("{buffer:?} is no array of {size} bytes aligned to {alignment}");
+            return Err(Error::new(ErrorKind::Invalid, text));
+        }
+        buffer.touched().points().iter().try_for_each(|&point| queue.order_after(point))?;
+        queue.record_use(&buffer);
+        let len = buffer.len().checked_div(size).unwrap_or(0) as usize;
+        let typed = CudaBuffer::new(buffer, len, self.home().clone());
+        typed.tracked.declare_arrival().map(|()| typed)
     }
 
     /// Allocates room for `values`, and enqueues copying them there.
@@ -159,12 +279,10 @@ impl CudaQueue {
     /// As for [`Queue::alloc`], or the driver's. [`Invalid`](ErrorKind::Invalid) during a capture,
     /// since the graph would read `values` at each launch.
     pub fn clone_htod<T: DeviceRepr>(&self, values: &[T]) -> Result<CudaBuffer<T>> {
-        if self.queue().is_in_capture()? {
-            return Err(Error::invalid("a copy from a slice cannot be captured"));
-        }
+        self.0.outside_capture("a copy from a slice cannot be captured: copy a `PinnedBuffer`")?;
         // SAFETY: every element is written, in stream order, before anybody else has it.
         let buffer = unsafe { self.alloc(values.len())? };
-        if let Some((at, _)) = buffer.to_fill()? {
+        if let Some((at, _)) = buffer.at_home(Access::Write)? {
             // SAFETY: the buffer is this queue's, and has room for them.
             unsafe {
                 backend_of(self.queue().pool())?.upload(self.queue().gpu_stream()?, at, values)?
@@ -182,22 +300,54 @@ impl CudaQueue {
     pub fn capture<R>(&self, work: impl FnOnce() -> R) -> Result<(Graph, R)> {
         self.queue().capture(|_| work())
     }
+
+    /// The same with private memory that the graphs of `pool` share.
+    ///
+    /// # Errors
+    ///
+    /// As for [`Queue::capture_in`].
+    ///
+    /// # Safety
+    ///
+    /// As for that call.
+    pub unsafe fn capture_in<R>(
+        &self,
+        pool: &GraphPool,
+        work: impl FnOnce() -> R,
+    ) -> Result<(Graph, R)> {
+        // SAFETY: the buffers that a launch may overwrite are the same, under the same rule.
+        unsafe { self.queue().capture_in(pool, |_| work()) }
+    }
+
+    /// As [`Queue::join`]: what cudarc's `CudaStream::join` does, and how a capture forks.
+    ///
+    /// # Errors
+    ///
+    /// As for that call.
+    pub fn join(&self, other: &Self) -> Result<()> {
+        self.queue().join(other.queue())
+    }
 }
 
 /// A size that overflows is refused as too large.
-pub(super) fn request<T>(len: usize) -> Request {
-    let size = (len as u64).saturating_mul(size_of::<T>() as u64);
-    Request::new(size).alignment(align_of::<T>() as u64)
+#[inline]
+pub(super) fn request<T>(len: usize, options: impl FnOnce(Request) -> Request) -> Request {
+    let (size, least) =
+        ((len as u64).saturating_mul(size_of::<T>() as u64), align_of::<T>() as u64);
+    let request = options(Request::new(size).alignment(least));
+    // One that is no power of two stays as it is, to be refused.
+    let is_too_small = request.alignment.is_power_of_two() && request.alignment < least;
+    Request { size, alignment: if is_too_small { least } else { request.alignment }, ..request }
 }
 
 impl Drop for CudaQueue {
     fn drop(&mut self) {
         // SAFETY: it is not used again.
-        let stay = unsafe { ManuallyDrop::take(&mut self.0) };
+        let home = unsafe { ManuallyDrop::take(&mut self.0) };
         match process::check() {
-            Ok(()) => stay.close(),
+            Ok(()) => home.close(),
             // cudarc's destructors would call a driver that is lost.
-            Err(_) => std::mem::forget(stay),
+            Err(_) => std::mem::forget(home),
         }
     }
 }

@@ -1,97 +1,94 @@
-//! Orders each use of a typed buffer after the uses that it conflicts with, as cudarc requires.
+//! A typed buffer's uses: those that run, and those in each capture that is under way.
 //!
-//! The pool is told of a use before its work is enqueued, and never hears when that has happened.
-//! So a later use on another stream waits for all that the earlier stream has by then.
+//! A captured use is ordered only after others in its graph. Each launch declares it again, as one
+//! that runs.
 
 use std::sync::{Arc, Weak};
 
-use super::home::Stay;
+use super::home::HomeRef;
 use super::lent::Lent;
-use crate::queue::capture::Kept;
-use crate::sync::shim::Mutex;
-use crate::{Error, Queue, Result};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Access {
-    Read,
-    Write,
-}
-
-#[derive(Clone, Debug)]
-pub enum User {
-    Queue(Arc<Stay>),
-    Lent(Arc<Lent>),
-}
-
-impl User {
-    pub fn queue(&self) -> &Queue {
-        match self {
-            Self::Queue(stay) => &stay.queue,
-            Self::Lent(lent) => &lent.queue,
-        }
-    }
-
-    fn is(&self, other: &Self) -> bool {
-        std::ptr::eq(self.queue(), other.queue())
-    }
-}
+use super::order::{Access, Bytes, Clock, Order, overlap};
+use crate::queue::capture::Session;
+use crate::timeline::Table;
+use crate::{Error, Frontier, Point, Queue, Result};
 
 #[derive(Debug)]
 pub struct Uses {
-    /// At first the queue that allocated, so that every use is ordered after the birth.
-    writer: User,
-    /// The others that have read since, each of which is ordered after that write.
-    readers: Vec<User>,
-    /// Every stream without a queue that it has been on. Their events are borrowed from here.
+    pub order: Order,
+    /// Every stream that has recorded an event for it. Their events are borrowed from here.
     pub lent: Vec<Arc<Lent>>,
-    /// The capture that it is in, while that lasts, and what the graph does with it.
-    captured: Option<(Weak<Mutex<Kept>>, Access)>,
+    captures: Vec<InCapture>,
     /// Last, because the home queue has to outlast the references in `lent`.
-    _home: Arc<Stay>,
+    _home: Arc<HomeRef>,
+}
+
+#[derive(Debug)]
+struct InCapture {
+    session: Weak<Session>,
+    order: Order,
+    /// What each launch will declare.
+    declared: Vec<(Bytes, Access)>,
+}
+
+impl Clock for Session {
+    fn until_now(&self, since: Point) -> Point {
+        Self::until_now(self, since)
+    }
+
+    fn is_complete(&self, _: Point) -> bool {
+        false
+    }
 }
 
 impl Uses {
-    pub fn new(home: &Arc<Stay>) -> Self {
-        let writer = User::Queue(home.clone());
-        Self { writer, readers: Vec::new(), lent: Vec::new(), captured: None, _home: home.clone() }
+    pub fn new(order: Order, home: &Arc<HomeRef>) -> Self {
+        Self { order, lent: Vec::new(), captures: Vec::new(), _home: home.clone() }
     }
 
-    /// Orders the user's later work after the earlier uses that conflict with it.
-    pub fn order(&mut self, user: &User, access: Access) -> Result<()> {
-        let follow = |other: &User| user.queue().order_after(other.queue().now());
-        let has_read = self.readers.iter().any(|reader| reader.is(user));
-        if !has_read && !self.writer.is(user) {
-            follow(&self.writer)?;
-            self.readers.push(user.clone());
+    /// Orders the later work of `queue`, which may be in `session`, after the uses that conflict with
+    /// this one. Returns whether it is news to the graph.
+    pub fn declare(
+        &mut self,
+        (queue, session): (&Queue, Option<&Arc<Session>>),
+        bytes: &Bytes,
+        access: Access,
+    ) -> Result<bool> {
+        self.captures.retain(|it| it.session.strong_count() > 0);
+        let is_ours = |it: &InCapture| session.map(Arc::as_ptr) == Some(it.session.as_ptr());
+        let mut others = self.captures.iter().filter(|it| !is_ours(it)).flat_map(|it| &it.declared);
+        if others.any(|(other, theirs)| overlap(other, bytes) && theirs.conflicts_with(access)) {
+            return Err(Error::invalid(
+                "the buffer is in a capture that this stream is not in: use it after the capture, \
+                 or bring this stream's queue in with `join`",
+            ));
         }
-        if access == Access::Write {
-            if has_read {
-                // The writer may have read it since.
-                follow(&self.writer)?;
-            }
-            self.readers.iter().try_for_each(follow)?;
-            self.readers.clear();
-            self.writer = user.clone();
-        }
-        Ok(())
+        let Some(session) = session else {
+            return self.order.declare_on(queue, bytes, access).map(|()| false);
+        };
+        let at = self.captures.iter().position(is_ours).unwrap_or_else(|| {
+            let (order, declared) = Default::default();
+            self.captures.push(InCapture { session: Arc::downgrade(session), order, declared });
+            self.captures.len() - 1
+        });
+        let InCapture { order, declared, .. } = &mut self.captures[at];
+        let now = (session.now(queue)?, &**session);
+        order.declare((bytes, access), now, |end| session.follow(queue, end))?;
+        let covers = |(old, was): &(Bytes, Access)| {
+            *was >= access && old.start <= bytes.start && bytes.end <= old.end
+        };
+        let is_news = !declared.iter().any(covers);
+        declared.extend(is_news.then(|| (bytes.clone(), access)));
+        Ok(is_news)
     }
 
-    /// Notes a use in `capture`, or outside any. Returns whether that is news to the graph.
-    pub fn join(&mut self, capture: Option<&Arc<Mutex<Kept>>>, access: Access) -> Result<bool> {
-        let present = self.captured.as_ref().filter(|(kept, _)| kept.strong_count() > 0);
-        if let Some((kept, before)) = present {
-            let same = capture.is_some_and(|capture| Arc::as_ptr(capture) == kept.as_ptr());
-            if !same && access.max(*before) == Access::Write {
-                return Err(Error::invalid(
-                    "the buffer is in a capture, and a capture covers only one queue",
-                ));
-            }
-            if same && access <= *before {
-                return Ok(false);
+    /// Ends every use of `bytes`, of which the caller has the only borrow. Returns the ends of those
+    /// that run.
+    pub fn end(&mut self, bytes: &Bytes) -> Frontier {
+        for capture in &mut self.captures {
+            if let Some(session) = capture.session.upgrade() {
+                capture.order.end(bytes, Access::Write, &*session);
             }
         }
-        let Some(capture) = capture else { return Ok(false) };
-        self.captured = Some((Arc::downgrade(capture), access));
-        Ok(true)
+        self.order.end(bytes, Access::Write, &Table)
     }
 }

@@ -28,7 +28,7 @@ pub struct Backing {
     /// `multiple` is a multiple of the granule, and `largest` a multiple of that.
     pub(super) policy: SlabPolicy,
     /// The unit of its virtual ranges. `None` if it takes slabs.
-    pub(super) page: Option<u64>,
+    pub page: Option<u64>,
     /// By the address that the allocator knows each one at.
     slabs: Mutex<BTreeMap<u64, Slab>>,
     /// The old places of pages that have moved. Only the ledger's holder changes it.

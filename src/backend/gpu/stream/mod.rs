@@ -14,10 +14,10 @@ use super::marker::{DriverEvent, GpuMarker};
 use super::monitor::Place;
 use super::owned::OwnedStream;
 use super::{hold, process};
-use crate::Result;
 use crate::backend::stream::NOT_ITS_STREAM;
 use crate::backend::{Completion, Marker, Stream};
 use crate::sync::shim::{AtomicBool, Mutex, MutexGuard};
+use crate::{Error, ErrorKind, Result};
 
 /// A CUDA or HIP stream.
 #[derive(Debug)]
@@ -26,9 +26,11 @@ pub struct GpuStream {
     own: Arc<OwnedStream>,
     /// Whether allocations and uses ask the driver about captures that began elsewhere.
     watchful: bool,
+    /// They do that, or check which thread calls.
+    has_checks: bool,
     holds: Arc<Holds>,
     state: Mutex<State>,
-    /// Whether `state` has a capture, for readers that must not wait for the driver.
+    /// Whether a capture has begun here or been announced, for readers that must not wait for the driver.
     capturing: AtomicBool,
 }
 
@@ -61,6 +63,7 @@ impl GpuStream {
         let id = Place::new_stream();
         Arc::new(Self {
             id,
+            has_checks: watchful || own.is_per_thread(),
             own,
             watchful,
             holds: Arc::default(),
@@ -84,6 +87,7 @@ impl GpuStream {
     ///
     /// The address is aligned to 4, and the words are this stream's to write when it gets there.
     pub unsafe fn fill(&self, address: u64, value: u32, count: usize) -> Result<()> {
+        self.check_thread()?;
         // SAFETY: the stream is alive, and the caller vouches for the memory.
         self.device().call(|driver| unsafe { driver.fill(self.own.handle, address, value, count) })
     }
@@ -98,6 +102,7 @@ impl GpuStream {
     ///
     /// The two ranges are apart, and this stream's to write and to read when it gets there.
     pub unsafe fn copy(&self, to: u64, from: u64, size: usize) -> Result<()> {
+        self.check_thread()?;
         // SAFETY: the stream is alive, and the caller vouches for the memory.
         self.device().call(|driver| unsafe { driver.copy(self.own.handle, to, from, size) })
     }
@@ -113,6 +118,7 @@ impl GpuStream {
     ///
     /// The function makes no driver call, and waits for no later work. It may drop buffers.
     pub unsafe fn call_host(&self, function: impl FnOnce() + Send + 'static) -> Result<()> {
+        self.check_thread()?;
         let function = Box::into_raw(Box::<HostFunction>::new(Box::new(function)));
         let enqueued = self.lock().and_then(|_state| {
             self.device().call(|driver| {
@@ -127,6 +133,24 @@ impl GpuStream {
 
     pub(crate) fn device(&self) -> &Arc<Device> {
         &self.own.device
+    }
+
+    /// Whether the calling thread's work on this stream's handle goes to this stream.
+    pub(crate) fn check_thread(&self) -> Result<()> {
+        let cause = "the queue is on the per-thread default stream of another thread: give this \
+                     thread a queue of its own, or create a stream for both";
+        if self.own.is_here() { Ok(()) } else { Err(Error::invalid(cause)) }
+    }
+
+    /// Whether it may wait for a signal that has not been submitted. Other threads close the epochs of
+    /// every per-thread stream on the legacy one, and all those would then lie behind the signal.
+    pub(crate) fn admit_gate(&self) -> Result<()> {
+        let cause = "a per-thread default stream cannot wait for the host, since that would hold up \
+                     those of the other threads: submit the signal first, or create a stream";
+        match self.own.is_per_thread() {
+            true => Err(Error::fixed(ErrorKind::Unsupported, cause)),
+            false => Ok(()),
+        }
     }
 
     fn lock(&self) -> Result<MutexGuard<'_, State>> {
@@ -157,17 +181,6 @@ impl GpuStream {
     ) -> Result<()> {
         let mut state = self.lock()?;
         self.device().call(|driver| calls(driver, self.target(&mut state, driver)?))
-    }
-
-    /// Orders later work after what a driver's event stands for now.
-    ///
-    /// # Safety
-    ///
-    /// The event is alive, and of this driver.
-    #[cfg(feature = "cuda")]
-    pub(crate) unsafe fn wait_for_event(&self, event: super::driver::Handle) -> Result<()> {
-        // SAFETY: both handles are alive, and of this driver.
-        self.in_order(|driver, stream| unsafe { driver.wait(stream.handle, event) })
     }
 }
 
@@ -204,13 +217,18 @@ unsafe impl Stream for GpuStream {
         let (marker, mut state) = (DriverEvent::of(marker, self.device())?, self.lock()?);
         // SAFETY: the stream is alive, and its driver is the marker's.
         let behind = self.device().call(|driver| unsafe {
-            marker.hold_up(driver, self.target(&mut state, driver)?.handle)
+            marker.hold_up(driver, self.target(&mut state, driver)?.in_order())
         })?;
         state.behind.join(&behind);
         Ok(())
     }
 
+    fn gpu(self: Arc<Self>) -> Option<Arc<Self>> {
+        Some(self)
+    }
+
     fn hold(&self) -> Result<Completion> {
+        self.admit_gate()?;
         let mut state = self.lock()?;
         let lift = self.device().call(|driver| {
             // SAFETY: the stream is alive, and belongs to this device.

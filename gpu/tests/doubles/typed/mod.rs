@@ -1,15 +1,21 @@
 //! The typed buffer, through cudarc's own calls.
 
+mod graphs;
+mod overlap;
+mod per_thread;
+mod staging;
+mod views;
+
 use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
 use cudarc::driver::sys::CUgraphInstantiate_flags;
 use cudarc::driver::sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL;
-use cudarc::driver::{CudaContext, CudaStream, DeviceSlice, LaunchConfig, PushKernelArg, result};
+use cudarc::driver::{CudaContext, CudaStream, LaunchConfig, PushKernelArg, result};
 use cudarc::nvrtc::Ptx;
 use fencepool::backend::{Backend, Memory, Slab, cuda::Cuda, hip::Hip, sim::Sim};
-use fencepool::gpu::{CudaBuffer, CudaQueue};
+use fencepool::gpu::{CudaBuffer, CudaQueue, CudaView, CudaViewMut};
 use fencepool::{Device, ErrorKind, Member, Pool, Properties, Result};
 
 use crate::rig::{MIB, Rig, Stall, UNKNOWN, Vendor, eventually, finish};
@@ -48,6 +54,14 @@ impl Bench {
     fn filled(&self, value: f32) -> CudaBuffer<f32> {
         self.a.clone_htod(&vec![value; LEN]).unwrap()
     }
+
+    /// How many events `work` records, and how many waits it enqueues.
+    fn records_and_waits(&self, work: impl FnOnce()) -> (u64, u64) {
+        let count = || (self.rig.calls("EventRecord"), self.rig.calls("StreamWaitEvent"));
+        let before = count();
+        work();
+        (count().0 - before.0, count().1 - before.1)
+    }
 }
 
 /// Ends a stall once streams that are not ordered behind it have had time to overtake.
@@ -63,7 +77,11 @@ fn assert_all(stream: &Arc<CudaStream>, buffer: &impl cudarc::driver::DevicePtr<
 
 /// Enqueues `y += x`.
 fn add(queue: &CudaQueue, y: &mut CudaBuffer<f32>, x: &CudaBuffer<f32>) {
-    let ptx = Ptx::from_src(include_str!("../../examples/axpy.ptx"));
+    add_views(queue, y.as_view_mut(), x.as_view());
+}
+
+fn add_views(queue: &CudaQueue, mut y: CudaViewMut<'_, f32>, x: CudaView<'_, f32>) {
+    let ptx = Ptx::from_src(include_str!("../../../examples/axpy.ptx"));
     let axpy = queue.stream().context().load_module(ptx).unwrap().load_function("axpy").unwrap();
     let (count, mut launch) = (y.len() as u32, queue.stream().launch_builder(&axpy));
     launch.arg(y.on_mut(queue).unwrap()).arg(x.on(queue).unwrap()).arg(&1.0f32).arg(&count);
@@ -206,7 +224,6 @@ fn a_stream_that_cannot_be_ordered_fails_its_work() {
 fn bad_arguments_are_errors() {
     let bench = Bench::new(8 * MIB);
     let kind = |stream| CudaQueue::on(&bench.pool, stream).unwrap_err().kind();
-    assert_eq!(kind(bench.cuda.context().per_thread_stream()), ErrorKind::Invalid);
     assert_eq!(kind(CudaContext::new(1).unwrap().default_stream()), ErrorKind::Invalid);
     let host = Device::host();
     assert_eq!(CudaQueue::new(host.pool().unwrap()).unwrap_err().kind(), ErrorKind::Unsupported);

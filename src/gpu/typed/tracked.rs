@@ -1,0 +1,185 @@
+//! A buffer that is told of each use of its bytes, on any stream.
+
+use std::sync::{Arc, OnceLock};
+
+use cudarc::driver::sys::CUresult;
+use cudarc::driver::{CudaStream, DriverError, SyncOnDrop};
+
+use super::home::HomeRef;
+use super::order::{Access, Bytes, Order};
+use super::queue::backend_of;
+use super::uses::Uses;
+use crate::backend::cuda::Cuda;
+use crate::backend::gpu::driver::Handle;
+use crate::backend::gpu::process;
+use crate::queue::capture::Preludes;
+use crate::sync::shim::Mutex;
+use crate::timeline::{Table, Tally};
+use crate::{Buffer, Deadline, Error, Queue, Result};
+
+#[derive(Debug)]
+pub struct Tracked {
+    /// First, so that it is freed while the queues below are still open.
+    pub buffer: Buffer,
+    /// Made at the first use, and shared with each graph that the buffer is in.
+    uses: OnceLock<Arc<Mutex<Uses>>>,
+    pub home: Arc<HomeRef>,
+}
+
+/// cudarc's traits cannot return an error, so its next call on the context does.
+pub fn refuse(stream: &CudaStream) -> SyncOnDrop<'static> {
+    stream.context().record_err::<()>(Err(DriverError(CUresult::CUDA_ERROR_ILLEGAL_STATE)));
+    SyncOnDrop::Sync(None)
+}
+
+impl Tracked {
+    #[inline]
+    pub fn new(buffer: Buffer, home: Arc<HomeRef>) -> Self {
+        Self { buffer, uses: OnceLock::new(), home }
+    }
+
+    /// The same for memory that no work touches, so that no use has to follow its birth.
+    pub fn idle(buffer: Buffer, home: Arc<HomeRef>) -> Self {
+        let uses = Arc::new(Mutex::new(Uses::new(Order::default(), &home)));
+        Self { buffer, uses: uses.into(), home }
+    }
+
+    pub fn whole(&self) -> Bytes {
+        self.buffer.address()..self.buffer.address() + self.buffer.len()
+    }
+
+    fn uses(&self) -> &Arc<Mutex<Uses>> {
+        self.uses.get_or_init(|| {
+            let order = Order::born(self.whole(), self.buffer.birth());
+            Arc::new(Mutex::new(Uses::new(order, &self.home)))
+        })
+    }
+
+    /// Orders the later work of `queue` after the uses that conflict with this one, and keeps the
+    /// memory for it.
+    pub fn declare(&self, queue: &Queue, bytes: &Bytes, access: Access) -> Result<()> {
+        process::check()?;
+        queue.check()?;
+        if bytes.is_empty() {
+            return Ok(());
+        }
+        let session = queue.own_capture();
+        let is_news = self.uses().lock().declare((queue, session.as_ref()), bytes, access)?;
+        match std::ptr::eq(queue, &self.home.queue) {
+            true => queue.keep_if_captured(|| self.buffer.clone()),
+            false => queue.record_use(&self.buffer),
+        }
+        if let (true, Some(session)) = (is_news, session) {
+            self.declare_at_each_launch(&session.preludes, bytes.clone(), access);
+        }
+        Ok(())
+    }
+
+    /// Has every use follow all that the home queue has done, for a buffer with an earlier life.
+    pub fn declare_arrival(&self) -> Result<()> {
+        self.uses().lock().order.declare_on(&self.home.queue, &self.whole(), Access::Write)
+    }
+
+    /// Declares what the home queue may do to a buffer that it has just allocated in its own capture.
+    /// Whatever this one is used for, any graph that shares its memory may write that for another.
+    pub fn declare_private(&self) -> Result<()> {
+        let (queue, bytes) = (&self.home.queue, self.whole());
+        let Some(session) = queue.own_capture().filter(|_| !bytes.is_empty()) else {
+            return Ok(());
+        };
+        self.declare_arrival()?;
+        self.uses().lock().declare((queue, Some(&session)), &bytes, Access::Write)?;
+        self.declare_at_each_launch(&session.private.preludes, bytes, Access::Write);
+        Ok(())
+    }
+
+    fn declare_at_each_launch(&self, preludes: &Preludes, bytes: Bytes, access: Access) {
+        let uses = self.uses().clone();
+        preludes.push(move |queue| {
+            // Once the buffer has gone, one launch follows its last uses, and the rest follow that.
+            let has_other_users = Arc::strong_count(&uses) > 1;
+            uses.lock().order.declare_on(queue, &bytes, access).map(|()| has_other_users)
+        });
+    }
+
+    /// Whether some graph that the pool launches touches it.
+    pub fn is_in_a_graph(&self) -> bool {
+        self.uses.get().is_some_and(|uses| Arc::strong_count(uses) > 1)
+    }
+
+    /// Ends the uses of `bytes`, of which the caller has the only borrow, and marks each end.
+    pub fn end_uses(&self, bytes: &Bytes) -> Result<()> {
+        process::check()?;
+        let ends = self.uses().lock().end(bytes);
+        ends.points().iter().try_for_each(|end| match Table::driver(end.timeline()) {
+            Some(track) => track.cover(end.epoch(), &Tally::default()).map(drop),
+            None => Ok(()),
+        })
+    }
+
+    /// Blocks until the uses that conflict with the caller's borrow have completed.
+    pub fn wait_on_host(&self, access: Access) -> Result<()> {
+        process::check()?;
+        let ends = self.uses().lock().order.end(&self.whole(), access, &Table);
+        ends.points().iter().try_for_each(|&end| Table::wait(end, Deadline::NEVER))
+    }
+
+    /// The backend of `stream`, its id, and whether it is being captured.
+    pub fn ask_about(&self, stream: &CudaStream) -> Result<(Cuda, u64, bool)> {
+        let home = backend_of(self.home.queue.pool())?;
+        let cuda = match home.is_of(stream.context()) {
+            true => home.clone(),
+            false => Cuda::from_context(stream.context().clone())?,
+        };
+        let handle = Handle(stream.cu_stream().cast());
+        // SAFETY: the stream is borrowed, and is of this context.
+        let (id, capturing) = unsafe {
+            (cuda.stream_id(handle.0)?, cuda.device.call(|driver| driver.is_capturing(handle))?)
+        };
+        Ok((cuda, id, capturing))
+    }
+
+    /// Declares a use that records an event behind itself, on a stream that `ask_about` described.
+    pub fn lend<'a>(
+        &'a self,
+        (stream, (cuda, id, capturing)): (&'a CudaStream, (Cuda, u64, bool)),
+        bytes: &Bytes,
+        access: Access,
+    ) -> Result<SyncOnDrop<'a>> {
+        if capturing {
+            return Err(Error::invalid("a capture of a pooled buffer begins through a queue"));
+        }
+        let mut uses = self.uses().lock();
+        let lent = match uses.lent.iter().find(|lent| lent.stream_id == id) {
+            Some(lent) => lent.clone(),
+            None => {
+                let lent = self.home.lenders.lend(self.home.queue.pool(), (cuda, stream, id))?;
+                uses.lent.push(lent.clone());
+                lent
+            }
+        };
+        drop(uses);
+        self.declare(&lent.queue, bytes, access)?;
+        Ok(match stream.context().is_managing_stream_synchronization() {
+            // SAFETY: `self.uses` keeps the event for as long as `self`.
+            true => SyncOnDrop::Record(Some((unsafe { &*Arc::as_ptr(&lent.event) }, stream))),
+            // cudarc would skip the record, so the use has to complete before the borrow ends.
+            false => SyncOnDrop::sync_stream(stream),
+        })
+    }
+
+    /// Declares a use on the queue of `stream`, or else one that records an event.
+    pub fn declare_on_stream<'a>(
+        &'a self,
+        stream: &'a CudaStream,
+        bytes: &Bytes,
+        access: Access,
+    ) -> Result<SyncOnDrop<'a>> {
+        process::check()?;
+        let home = self.home.is_on(stream).then(|| self.home.clone());
+        match home.or_else(|| HomeRef::on(stream)) {
+            Some(home) => self.declare(&home.queue, bytes, access).map(|()| SyncOnDrop::Sync(None)),
+            None => self.lend((stream, self.ask_about(stream)?), bytes, access),
+        }
+    }
+}
