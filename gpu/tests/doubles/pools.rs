@@ -184,14 +184,15 @@ on_both! {
     }
 
     fn a_growth_that_fails_at_its_third_page_is_rolled_back(rig) {
-        for step in ["MemCreate", "MemMap", "MemSetAccess"] {
+        // Access is set once, for the whole run.
+        for (step, skip) in [("MemCreate", 2), ("MemMap", 2), ("MemSetAccess", 0)] {
             let pool = rig.pool_with(0, true).build().unwrap();
             let queue = pool.queue().unwrap();
-            rig.fail(step, 2, UNKNOWN);
+            rig.fail(step, skip, UNKNOWN);
             assert!(queue.alloc(8 * MIB).unwrap_err().to_string().contains(step));
             assert_eq!((pool.stats().committed_bytes, rig.taken("device_bytes")), (0, 0));
             // This one is waited out.
-            rig.fail(step, 2, OUT_OF_MEMORY);
+            rig.fail(step, skip, OUT_OF_MEMORY);
             write(&queue, queue.alloc(8 * MIB).unwrap().address() + 8 * MIB - 4, 1);
             assert_eq!(rig.taken("device_bytes"), 8 * MIB);
             drop(queue);
