@@ -57,7 +57,7 @@ enum Cause {
     Shortage(Shortage),
 }
 
-/// The state of a pool when a blocked request gave up.
+/// The state of a pool when a request found no room.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Shortage {
@@ -75,6 +75,11 @@ pub struct Shortage {
     pub largest_free: u64,
     /// The budget, if there is one.
     pub budget: Option<u64>,
+    /// The part of the budget that is kept for higher priorities than the request's.
+    pub headroom: u64,
+    /// The tags that have live bytes, in alphabetical order.
+    #[cfg(feature = "std")]
+    pub live_by_tag: Vec<(&'static str, u64)>,
 }
 
 impl Error {
@@ -150,7 +155,15 @@ impl fmt::Display for Shortage {
         match self.budget {
             Some(budget) => write!(f, ", and the budget {budget}"),
             None => f.write_str(", and there is no budget"),
+        }?;
+        if self.headroom != 0 {
+            write!(f, ", of which {} is headroom for higher priorities", self.headroom)?;
         }
+        #[cfg(feature = "std")]
+        for (at, (tag, bytes)) in self.live_by_tag.iter().enumerate() {
+            write!(f, "{} {tag} {bytes}", if at == 0 { "; live by tag:" } else { "," })?;
+        }
+        Ok(())
     }
 }
 

@@ -19,6 +19,8 @@ pub struct Request {
     pub(crate) device_wait: Option<DeviceWait>,
     pub(crate) deadline: Option<Deadline>,
     pub(crate) pending_only: bool,
+    pub(crate) priority: u8,
+    pub(crate) tag: Option<&'static str>,
     pub(crate) work: Work,
     pub(crate) resume: Cursor,
     pub(crate) place: Option<Place>,
@@ -60,6 +62,8 @@ impl Request {
             device_wait: None,
             deadline: None,
             pending_only: false,
+            priority: 0,
+            tag: None,
             work: Work::UNLIMITED,
             resume: Cursor::START,
             place: None,
@@ -109,6 +113,24 @@ impl Request {
     #[inline]
     pub const fn pending_only(self, pending_only: bool) -> Self {
         Self { pending_only, ..self }
+    }
+
+    /// While this request is blocked, none of a lower priority is served, and it never waits behind
+    /// one. The default is 0, the lowest. Give a higher one to work that frees memory when it ends
+    /// than to work that has yet to start.
+    #[cfg(feature = "std")]
+    #[inline]
+    pub const fn priority(self, priority: u8) -> Self {
+        Self { priority, ..self }
+    }
+
+    /// Counts the memory under this name in [`Pool::live_by_tag`](crate::Pool::live_by_tag), and in
+    /// the error of a request or a `close` that times out. A request with a tag leaves the fast path.
+    /// A growable buffer has the tag that it was made with, whatever the requests that resize it say.
+    #[cfg(feature = "std")]
+    #[inline]
+    pub const fn tag(self, tag: &'static str) -> Self {
+        Self { tag: Some(tag), ..self }
     }
 
     /// Caps the deferred work (filing releases, merging, searching) that one `acquire` does on a

@@ -1,5 +1,7 @@
 //! What a pool says about itself.
 
+use core::time::Duration;
+
 use super::Outcome;
 use crate::range::{Pending, Totals};
 use crate::sync::shim::AtomicU64;
@@ -50,6 +52,14 @@ pub struct Stats {
     pub waits: u64,
     /// Driver events whose completion it asked to be woken for.
     pub stalls: u64,
+    /// The most that `reserved_bytes` has been since the last reset, if the pool tracks that.
+    pub peak_reserved_bytes: Option<u64>,
+    /// Requests that have had to wait for memory, on the host or with their queue parked.
+    pub blocked: u64,
+    /// Those of them that are still waiting.
+    pub blocked_now: u64,
+    /// The sum of their waits so far.
+    pub blocked_time: Duration,
 }
 
 /// The requests that a pool, or one member of a pool set, can serve.
@@ -145,6 +155,9 @@ impl Survey {
             pending_on: self.pending_on,
             largest_free: self.totals.largest_free,
             budget,
+            headroom: 0,
+            #[cfg(feature = "std")]
+            live_by_tag: Vec::new(),
         }
     }
 }

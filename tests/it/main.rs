@@ -1,11 +1,13 @@
 //! The integration tests, in one binary with a module for each subject.
 
 mod accounts;
+mod admission;
 mod allocations;
 mod arena;
 mod buffers;
 mod card;
 mod conformance;
+mod dashboard;
 mod enqueued;
 mod fair;
 mod faults;

@@ -76,7 +76,7 @@ impl Allocation {
         self.index
     }
 
-    /// Whether a trace waits to hear of its release, which only [`release`](Self::release) tells it.
+    /// Whether a trace or a meter waits for its release. Only [`release`](Self::release) tells them.
     pub fn is_recorded(&self) -> bool {
         self.shard().is_some_and(|shard| shard.is_marked(self.index))
     }

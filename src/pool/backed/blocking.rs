@@ -6,6 +6,7 @@ use std::task::{Poll, Waker};
 use std::time::Duration;
 
 use super::budget::Lack;
+use super::events::event;
 use super::line::Turn;
 use super::{Bell, Core, Refusal, Requester, Standing};
 use crate::sync::shim::{FULL_SIZE, Mutex};
@@ -24,6 +25,9 @@ pub struct Wait {
     /// How long it next leaves a driver alone that has no room.
     pause: Duration,
     is_watcher: bool,
+    /// The live bytes when it last asked for room in place of giving up. It does so again only if
+    /// they have fallen, so its end is not put off for ever.
+    live_at_last_call: u64,
 }
 
 impl Wait {
@@ -34,9 +38,19 @@ impl Wait {
         deadline: Deadline,
         (bell, queue): (Bell, Option<&'static Slot>),
     ) -> Result<Self> {
+        core.pressure.check_may_wait()?;
         let (turn, request) = (core.join_line(request, bell, queue)?, *request);
         let (core, pause) = (core.clone(), DRIVER_RETRY[0]);
-        Ok(Self { core, turn, request, queue, deadline, pause, is_watcher: false })
+        Ok(Self {
+            core,
+            turn,
+            request,
+            queue,
+            deadline,
+            pause,
+            is_watcher: false,
+            live_at_last_call: u64::MAX,
+        })
     }
 
     /// One more try. `Err` gives the time of the next, unless its bell rings first. The last comes
@@ -46,24 +60,50 @@ impl Wait {
         attempt: impl FnOnce(Standing) -> Result<Result<T, Refusal>>,
     ) -> Result<Result<T>, Deadline> {
         let (core, is_last) = (&*self.core, self.deadline.has_passed::<Os>());
+        let Request { size, priority, tag, .. } = self.request;
         let standing = self.turn.begin();
         self.is_watcher = standing.is_watcher;
         // Its failure wakes every watcher, whatever the epoch.
         self.queue.inspect(|slot| slot.watch(u64::MAX, &core.notification));
         let refusal = match attempt(standing) {
             Ok(Err(refusal)) => refusal,
-            Ok(Ok(granted)) => return Ok(Ok(granted)),
+            Ok(Ok(granted)) => {
+                if let Some(waited) = self.turn.waited() {
+                    event!(
+                        DEBUG,
+                        size = size,
+                        tag = tag,
+                        seconds = waited.as_secs_f64(),
+                        "served after a wait"
+                    );
+                }
+                return Ok(Ok(granted));
+            }
             Err(error) => return Ok(Err(error)),
         };
         let is_hopeless = self.request.pending_only && !refusal.is_pending;
+        let asks_for_room = core.pressure.has_callback() && refusal.is_for_room();
+        let shortage = || core.shortage(Some((&self.request, refusal)));
         if is_hopeless || is_last {
+            let shortage = shortage();
+            if asks_for_room && shortage.live_bytes < self.live_at_last_call {
+                self.live_at_last_call = shortage.live_bytes;
+                self.turn.end(refusal);
+                core.pressure.relieve(&shortage);
+                return Err(Deadline::NOW);
+            }
+            event!(INFO, size = size, tag = tag, cause = shortage.to_string(), "a request gave up");
             let kind = if is_hopeless { ErrorKind::OutOfMemory } else { ErrorKind::TimedOut };
-            let over_budget = matches!(refusal.lack, Some(Lack::Budget(_)));
-            let shortage =
-                core.survey().shortage(self.request.size, over_budget, core.budget.shown());
             return Ok(Err(Error::short(kind, shortage)));
         }
+        if self.turn.waited().is_none() {
+            event!(DEBUG, size = size, tag = tag, priority = priority, "a request waits");
+        }
         self.turn.end(refusal);
+        // It counts as asleep by now, so a release in the callback wakes it like any other.
+        if asks_for_room {
+            core.pressure.relieve(&shortage());
+        }
         if !matches!(refusal.lack, Some(Lack::Driver(_))) || !FULL_SIZE {
             return Err(self.deadline);
         }

@@ -6,18 +6,21 @@ use std::time::Duration;
 use super::allocator::{Direct, Fixed, Heap};
 use super::backing::Backing;
 use super::budget::Budget;
+use super::headroom::Headroom;
 use super::line::Line;
 use super::member::Strategy;
+use super::meter::Meter;
+use super::pressure::{Pressure, Relief};
 use super::route::{Route, Routes};
 use super::shard::Kind;
-use super::{Core, Member, Pool, Shard, Site, SlabPolicy};
+use super::{Core, METERED, Member, Pool, Shard, Site, SlabPolicy};
 use crate::backend::Memory;
 use crate::pool::{Block, LARGEST_ALIGNMENT, check_alignment, check_count};
 use crate::range::{LARGEST, Want};
-use crate::sync::shim::{AtomicBool, AtomicU64};
+use crate::sync::shim::{AtomicBool, AtomicU32, AtomicU64};
 use crate::sync::{Notification, Os, Pins};
 use crate::tuning::{GRANULE, PAGES_TO_SPARE_ONE, SMALL, SPREAD, USUAL_SLAB};
-use crate::{Capabilities, Error, ErrorKind, Properties, Result, Visibility};
+use crate::{Capabilities, Error, ErrorKind, Properties, Result, Shortage, Visibility};
 
 /// Describes a [`Pool`]. With no [`member`](Self::member), it is one heap of the device's memory.
 #[derive(Clone, Debug)]
@@ -28,11 +31,23 @@ pub struct PoolBuilder {
     budget: u64,
     timeout: Option<Duration>,
     fair: bool,
+    headroom: Vec<(u64, u8)>,
+    relief: Option<Relief>,
+    tracks_peak: bool,
 }
 
 impl PoolBuilder {
     pub(super) fn new(site: Arc<Site>) -> Self {
-        Self { site, members: Vec::new(), budget: u64::MAX, timeout: None, fair: false }
+        Self {
+            site,
+            members: Vec::new(),
+            budget: u64::MAX,
+            timeout: None,
+            fair: false,
+            headroom: Vec::new(),
+            relief: None,
+            tracks_peak: false,
+        }
     }
 
     /// The most bytes that the pool ever holds from the backend. Pages and slabs count in full. A
@@ -47,9 +62,40 @@ impl PoolBuilder {
     }
 
     /// Serves blocked requests in the order they came, and nobody else while any is blocked. Small
-    /// requests then cannot starve a large one, but they wait behind it with memory idle.
+    /// requests then cannot starve a large one, but they wait behind it with memory idle. A higher
+    /// [`priority`](crate::Request::priority) still goes ahead.
     pub fn fair(self, fair: bool) -> Self {
         Self { fair, ..self }
+    }
+
+    /// Keeps `bytes` of the budget for requests of at least this
+    /// [`priority`](crate::Request::priority). A lower one is served only if the live bytes, with its
+    /// own, leave that much. Several calls add up.
+    ///
+    /// The lower priorities lose the fast path: they count the live bytes, one request at a time.
+    pub fn headroom(mut self, bytes: u64, priority: u8) -> Self {
+        self.headroom.push((bytes, priority));
+        self
+    }
+
+    /// Calls `relieve` each time that a blocking call has found no room, before it sleeps or gives
+    /// up. If that releases anything the request tries again, so it can evict one entry a call.
+    ///
+    /// It runs with none of the pool's locks held, on the thread that makes the request or polls it,
+    /// or on a helper thread for a transient buffer. So several calls may run at once, and a thread
+    /// must not allocate while it holds a lock that `relieve` takes. An allocation inside it that
+    /// would wait is an error. When more becomes evictable with no release, signal the pool's
+    /// [`notification`](Pool::notification), and the requests that sleep call it again.
+    ///
+    /// The pool drops it on closing. If it owns the pool or a queue, only [`Pool::close`] does that.
+    pub fn on_pressure(self, relieve: impl Fn(&Shortage) + Send + Sync + 'static) -> Self {
+        Self { relief: Some(Relief(Arc::new(relieve))), ..self }
+    }
+
+    /// Keeps [`peak_reserved_bytes`](crate::Stats::peak_reserved_bytes). Every request then leaves the
+    /// fast path, as one with a [`tag`](crate::Request::tag) does.
+    pub fn track_peak(self, tracks_peak: bool) -> Self {
+        Self { tracks_peak, ..self }
     }
 
     /// Adds a member, after those added before.
@@ -62,7 +108,7 @@ impl PoolBuilder {
     ///
     /// # Errors
     ///
-    /// [`Invalid`](ErrorKind::Invalid) if a member's limits contradict each other, and
+    /// [`Invalid`](ErrorKind::Invalid) if the limits contradict each other, and
     /// [`Unsupported`](ErrorKind::Unsupported) if the device lacks its kind of memory.
     pub fn build(mut self) -> Result<Pool> {
         if self.members.is_empty() {
@@ -73,6 +119,8 @@ impl PoolBuilder {
         let routes = members.map(|(at, member)| self.route(at, member, (&notification, &pins)));
         let routes: Box<[Route]> = routes.collect::<Result<_>>()?;
         let policies = routes.iter().map(|route| route.shards[0].backing.policy);
+        let headroom = Headroom::new(&self.headroom, self.budget)?;
+        let state = u32::from(headroom.floor()) | if self.tracks_peak { METERED } else { 0 };
         Ok(Pool::from_core(Core {
             budget: Budget::new(self.budget, policies),
             backend: self.site.backend.clone(),
@@ -80,9 +128,12 @@ impl PoolBuilder {
             routes: Routes::new(routes),
             notification,
             pins,
-            state: Default::default(),
+            state: AtomicU32::new(state),
             timeout: self.timeout,
             line: Line::new(self.fair),
+            headroom,
+            pressure: Pressure::new(self.relief),
+            meter: Meter::new(self.tracks_peak),
             outcomes: Default::default(),
             tally: Default::default(),
             cells: Default::default(),

@@ -53,7 +53,7 @@ impl Core {
     #[inline(always)]
     pub fn take_fast(&self, request: &Request, client: &Client) -> Option<(Allocation, u64)> {
         let route = self.routes.find(request)?;
-        if !route.finds_plain(request) || self.state.load(Relaxed) != 0 {
+        if !route.finds_plain(request) || self.bars_fast_path(request) {
             return None;
         }
         let shard = route.shard(client.lane(), request.size);
@@ -114,7 +114,7 @@ impl Core {
         known: &Frontier,
     ) -> Option<Reservation<'_>> {
         let route = self.routes.first();
-        if !route.takes(request) || !route.finds_plain(request) || self.state.load(Relaxed) != 0 {
+        if !route.takes(request) || !route.finds_plain(request) || self.bars_fast_path(request) {
             return None;
         }
         let (shard, (index, birth)) =

@@ -41,13 +41,13 @@ impl Route {
 }
 
 impl Routes {
-    /// Where a growth goes, and the bytes that its buffer has already.
-    pub(super) fn target_at(&self, place: Place, want: Want) -> Result<(Target<'_>, u64)> {
+    /// Where a growth goes.
+    pub(super) fn target_at(&self, place: Place, want: Want) -> Result<Target<'_>> {
         let route = self.iter().nth(place.route as usize).ok_or(STRANGER)?;
         let (shard, growables) = route.growables().ok_or(STRANGER)?;
-        let (held, place) = (growables.span(place.index.get()), Some(place));
-        let target = Target { route, shard, want, commit: want.size, is_dedicated: true, place };
-        Ok((target, held.end - held.start))
+        let (span, place) = (growables.span(place.index.get()), Some(place));
+        let held = span.end - span.start;
+        Ok(Target { route, shard, want, commit: want.size, is_dedicated: true, place, held })
     }
 }
 
@@ -80,6 +80,7 @@ impl Core {
         let (mut ledger, size) = (self.budget.ledger(), want.size.next_multiple_of(growables.page));
         self.check_open()?;
         let (index, address) = growables.open(&shard.backing, &mut ledger, size, &reach)?;
+        self.count(shard, index, request, 0);
         // SAFETY: the shard has just handed it out.
         Ok((unsafe { Allocation::new(shard, index) }, address))
     }
@@ -122,6 +123,7 @@ impl Pages<'_> {
     /// is after its birth.
     pub unsafe fn join(&self, growth: Reservation<'_>, who: Requester<'_>) {
         self.growables.join(self.place.index.get(), growth.dismantle().1);
+        self.shard.recount(self.place.index.get(), &self.core.meter, self.size());
         self.retrace(who);
     }
 
@@ -133,6 +135,7 @@ impl Pages<'_> {
     pub unsafe fn cut(&self, len: u64, death: &Frontier, who: Requester<'_>) {
         let size = len.next_multiple_of(self.growables.page);
         if size < self.size() {
+            self.shard.recount(self.place.index.get(), &self.core.meter, size);
             self.growables.cut(self.place.index.get(), size, death);
             self.retrace(who);
             self.shard.notification.signal();
@@ -142,7 +145,7 @@ impl Pages<'_> {
     /// A trace knows no resize, and shows one as a free and an allocation.
     fn retrace(&self, who: Requester<'_>) {
         let (index, birth) = (self.place.index.get(), Frontier::new());
-        self.shard.note(index, &birth);
+        self.shard.note_for_trace(index, &birth);
         self.core.trace(|trace| {
             let claim = Claim { index, address: 0, birth, fresh: false };
             let size = Some(self.size()).filter(|&size| size != 0);

@@ -192,7 +192,14 @@ impl Pool {
 
     /// The accounts. This waits for a growth or trim that is under way, and calls no driver.
     pub fn stats(&self) -> Stats {
-        self.with_counters(|| self.core.outcomes.stats(&self.core.survey()))
+        let (core, waits) = (&self.core, self.core.line.waits());
+        Stats {
+            peak_reserved_bytes: core.meter.peak(),
+            blocked_now: waits.now,
+            blocked: waits.count,
+            blocked_time: waits.time,
+            ..self.with_counters(|| core.outcomes.stats(&core.survey()))
+        }
     }
 
     /// For the `fencepool` command, and not stable: the statistics of the budget and the driver.

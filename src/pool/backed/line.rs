@@ -9,15 +9,18 @@
 //!    try or leaves, the turn is passed on: to the first stale request that the pool may now serve.
 //! 3. Nobody is rung while another is trying, since that one passes the turn on when it has done. A
 //!    future may never be polled, so it holds the others up only while the observer is timing it.
+//! 4. Only the highest priority in line may try, and in a fair pool only the first that has it. One
+//!    that may have kept others back signals as it leaves. Priorities do not choose the watcher.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::budget::Lack;
 use super::{CLOSED, Core, QUEUED, Refusal};
 use crate::sync::shim::Ordering::Relaxed;
 use crate::sync::shim::{FULL_SIZE, Mutex};
-use crate::sync::{Job, Notification, Os, dispatcher};
+use crate::sync::{Job, Notification, Os, Platform, dispatcher};
 use crate::timeline::{Progress, Slot, Table};
 use crate::tuning::POLL_GRACE;
 use crate::{Deadline, Request, Result};
@@ -39,7 +42,7 @@ pub struct Standing {
     pub is_in_line: bool,
     pub(super) is_watcher: bool,
     pub(super) has_company: bool,
-    is_first: bool,
+    has_turn: bool,
     is_parked: bool,
 }
 
@@ -52,13 +55,28 @@ pub struct Line {
 struct State {
     next_ticket: u64,
     waiters: VecDeque<Waiter>,
+    /// The highest of their priorities, or 0.
+    top: u8,
+    /// The waits that have ended.
+    waits: Waits,
     is_observed: bool,
     /// When the observer stops waiting for the futures that it has rung.
     grace: Option<Deadline>,
 }
 
+/// Requests that were refused in line, and their time there since.
+#[derive(Clone, Copy, Default)]
+pub struct Waits {
+    pub now: u64,
+    pub count: u64,
+    pub time: Duration,
+}
+
 struct Waiter {
     ticket: u64,
+    priority: u8,
+    /// When it was first refused in line.
+    since: Option<u64>,
     bell: Bell,
     /// The timeline whose failure ends the request, and its completed epoch when last watched.
     queue: Option<(&'static Slot, u64)>,
@@ -104,17 +122,62 @@ struct Outlook {
 pub struct Turn {
     core: Arc<Core>,
     ticket: u64,
+    /// As its waiter has it.
+    since: Option<u64>,
 }
 
 impl Line {
     pub fn new(is_fair: bool) -> Self {
         Self { is_fair, state: Mutex::default() }
     }
+
+    /// With those that have not ended.
+    pub fn waits(&self) -> Waits {
+        let line = self.state.lock();
+        let mut waits = line.waits;
+        for since in line.waiters.iter().filter_map(|waiter| waiter.since) {
+            waits.now += 1;
+            waits.add(since);
+        }
+        waits
+    }
+
+    /// Whether a request in line keeps any others back.
+    fn is_barrier(&self, priority: u8) -> bool {
+        self.is_fair || priority != 0
+    }
+
+    /// Rule 4, for a request at `at` in line or about to join there. The first of the highest
+    /// priority is at `lead`.
+    fn gives_turn(&self, (priority, at): (u8, usize), (top, lead): (u8, usize)) -> bool {
+        priority > top || priority == top && (!self.is_fair || at == lead)
+    }
+}
+
+impl Waits {
+    fn add(&mut self, since: u64) {
+        self.count += 1;
+        self.time = self.time.saturating_add(elapsed(since));
+    }
+}
+
+/// Under loom, reading the clock would be a step of the model.
+fn clock() -> u64 {
+    if FULL_SIZE { Os::now() } else { 0 }
+}
+
+fn elapsed(since: u64) -> Duration {
+    Duration::from_nanos(clock().saturating_sub(since))
 }
 
 impl State {
     fn place(&self, ticket: u64) -> usize {
         self.waiters.partition_point(|waiter| waiter.ticket < ticket)
+    }
+
+    /// The highest priority, and the first place that has it.
+    fn lead(&self) -> (u8, usize) {
+        (self.top, self.waiters.iter().position(|it| it.priority == self.top).unwrap_or(0))
     }
 
     fn watcher(&self) -> Option<usize> {
@@ -151,15 +214,20 @@ impl Waiter {
 }
 
 impl Core {
-    /// Whether a request may try. In a fair pool, one goes out of turn only where waiting for its turn
+    /// Whether a request may try. One goes out of turn only where waiting for its turn
     /// could deadlock: it is to wait for nothing but pending memory, or it parks a queue while memory
     /// is pending behind a gate, which may be its own.
     pub(super) fn admits(&self, request: &Request, standing: Standing) -> bool {
         let is_gated =
             || self.pending().iter().any(|it| Table.waitable(it.next.timeline()) < it.last);
-        standing.is_first
+        let would_have_turn = || {
+            let line = self.line.state.lock();
+            self.line.gives_turn((request.priority, line.waiters.len()), line.lead())
+        };
+        standing.has_turn
             || self.state.load(Relaxed) & QUEUED == 0
             || request.pending_only
+            || !standing.is_in_line && would_have_turn()
             || standing.is_parked && is_gated()
     }
 
@@ -182,6 +250,8 @@ impl Core {
         line.next_ticket += 1;
         line.waiters.push_back(Waiter {
             ticket,
+            priority: request.priority,
+            since: None,
             bell,
             queue: queue.map(|slot| (slot, slot.completed.epoch())),
             is_pending_only: request.pending_only,
@@ -192,10 +262,11 @@ impl Core {
             terms: Terms { budget: self.budget.limit(), quarantined: 0, is_closed: false },
             decommits: 0,
         });
-        if self.line.is_fair {
+        line.top = line.top.max(request.priority);
+        if self.line.is_barrier(request.priority) {
             self.state.fetch_or(QUEUED, Relaxed);
         }
-        Ok(Turn { core: self.clone(), ticket })
+        Ok(Turn { core: self.clone(), ticket, since: None })
     }
 
     /// The observer. It has a helper thread for as long as any request in line has none.
@@ -240,14 +311,14 @@ impl Core {
         let refused = fresh.map(|it| it.refusal).filter(|it| it.is_general);
         let refused = refused.min_by_key(|refusal| refusal.bytes);
         let (mut is_busy, mut is_held_up) = (line.waiters.iter().any(holds_up), false);
+        let lead = line.lead();
         for (at, waiter) in line.waiters.iter_mut().enumerate() {
             if waiter.activity != Activity::Asleep || Some(at) == watcher {
                 continue;
             }
             let must_know = waiter.terms != outlook.terms
                 || waiter.queue.is_some_and(|(slot, _)| slot.completed.has_failed());
-            let may_try = !self.line.is_fair
-                || at == 0
+            let may_try = self.line.gives_turn((waiter.priority, at), lead)
                 || waiter.is_pending_only
                 || matches!(waiter.bell, Bell::Parked(_));
             let is_hopeful = may_try && waiter.seen != round && waiter.has_hope(&outlook, refused);
@@ -276,6 +347,8 @@ impl Core {
             let bytes = shard.allocator().free_and_quarantined();
             (free, quarantined) = (free + bytes.0, quarantined + bytes.1);
         }
+        // A callback may free any amount, but only for a request that tries.
+        let free = if self.pressure.has_callback() { u64::MAX } else { free };
         let is_closed = self.state.load(Relaxed) & CLOSED != 0;
         let terms = Terms { budget: self.budget.limit(), quarantined, is_closed };
         Outlook { terms, free, headroom: ledger.headroom(), decommits: ledger.decommits }
@@ -287,6 +360,7 @@ impl Turn {
     pub fn begin(&self) -> Standing {
         let mut line = self.core.line.state.lock();
         let (at, watcher, count) = (line.place(self.ticket), line.watcher(), line.waiters.len());
+        let has_turn = self.core.line.gives_turn((line.waiters[at].priority, at), line.lead());
         let waiter = &mut line.waiters[at];
         waiter.activity = Activity::Trying;
         waiter.seen = (count > 1 || waiter.is_counting).then(|| self.core.notification.count());
@@ -294,16 +368,23 @@ impl Turn {
             is_in_line: true,
             is_watcher: watcher == Some(at),
             has_company: count > 1,
-            is_first: at == 0,
+            has_turn,
             is_parked: matches!(waiter.bell, Bell::Parked(_)),
         }
     }
 
+    /// The time since its first try in line ended, if one has.
+    pub fn waited(&self) -> Option<Duration> {
+        self.since.map(elapsed)
+    }
+
     /// After a try that was refused.
-    pub fn end(&self, refusal: Refusal) {
+    pub fn end(&mut self, refusal: Refusal) {
+        self.since.get_or_insert_with(clock);
         let mut line = self.core.line.state.lock();
         let at = line.place(self.ticket);
         (line.waiters[at].activity, line.waiters[at].refusal) = (Activity::Asleep, refusal);
+        line.waiters[at].since = self.since;
         let is_alone = line.waiters.len() == 1 && line.watcher().is_some();
         drop(line);
         if !is_alone {
@@ -317,6 +398,8 @@ impl Drop for Turn {
         let core = &*self.core;
         let mut line = core.line.state.lock();
         let (at, watcher) = (line.place(self.ticket), line.watcher());
+        let was_barrier = core.line.is_barrier(line.waiters[at].priority);
+        self.since.into_iter().for_each(|since| line.waits.add(since));
         if line.waiters.remove(at).is_some_and(|waiter| waiter.is_counting) {
             core.notification.end_forgotten_observation();
         }
@@ -324,11 +407,14 @@ impl Drop for Turn {
             line.waiters[heir].ring();
         }
         let is_empty = line.waiters.is_empty();
-        if is_empty && core.line.is_fair {
+        if line.top != 0 {
+            line.top = line.waiters.iter().map(|waiter| waiter.priority).max().unwrap_or(0);
+        }
+        if was_barrier && (is_empty || !core.line.is_barrier(line.top)) {
             core.state.fetch_and(!QUEUED, Relaxed);
         }
         // It may be another's turn now, and an observer with nobody left has to end.
-        let signals = core.line.is_fair || line.is_observed && !line.needs_observer();
+        let signals = was_barrier || line.is_observed && !line.needs_observer();
         drop(line);
         if signals {
             core.notification.signal();

@@ -9,17 +9,20 @@
 //! | `fast` | A queue's allocation and free, when the memory is there |
 //! | `stages` | One try at any other request |
 //! | `blocking`, `line` | Tries repeated until one succeeds; whom to wake for the next |
+//! | `headroom`, `pressure` | What lower priorities leave free; the callback that makes room |
+//! | `meter`, `numbers`, `events` | Tags and the live peak; what dashboards and `tracing` are told |
 //! | `route`, `shard`, `allocator`, `backing`, `budget` | What those work on |
 //! | `growable` | The ranges of growable buffers, and the requests that add pages to them |
 //! | `trim` | Giving memory back, and closing |
 //!
 //! # Lock order
 //!
+//! 0. The headroom's door, for one try of a request that has to leave some.
 //! 1. The budget's ledger. Whatever changes the committed bytes holds it from the check of the budget
 //!    until the driver has answered (promise 3). A request takes it only after it has found no room.
 //! 2. The recorder, or a queue's epochs. Those are held across calls to that queue's stream.
 //! 3. One heap, never across a driver call. A release only tries for it (promise 6).
-//! 4. One of a queue's known frontier, the line and a backing's slabs.
+//! 4. One of a queue's known frontier, the line, the meter and a backing's slabs.
 //! 5. A timeline's slot.
 
 mod allocation;
@@ -29,11 +32,16 @@ mod blocking;
 mod budget;
 mod builder;
 mod device;
+mod events;
 mod fast;
 mod growable;
 mod handle;
+mod headroom;
 mod line;
 mod member;
+mod meter;
+mod numbers;
+mod pressure;
 mod route;
 mod shard;
 mod site;
@@ -54,6 +62,7 @@ pub use growable::Pages;
 pub use handle::Pool;
 pub use line::{Bell, Standing};
 pub use member::{Member, SlabPolicy};
+pub use numbers::MemberStats;
 pub use route::{Footprint, Lane};
 pub use shard::Shard;
 pub use site::Site;
@@ -69,11 +78,14 @@ use crate::sync::{Notification, Os, Pins};
 use crate::timeline::{Table, Tally};
 use crate::{Error, ErrorKind, Properties, Request, Result};
 
-// The bits of a pool's state. Each keeps requests off the fast path.
-const CLOSED: u32 = 1;
-const RECORDING: u32 = 2;
-/// The pool is fair, and somebody stands in line. A request that misses this overtakes once.
-const QUEUED: u32 = 4;
+// A pool's state is the lowest priority that may take the fast path. Its low byte is the lowest that
+// need leave no headroom, and each of these bits puts it above them all.
+const CLOSED: u32 = 1 << 8;
+const RECORDING: u32 = 1 << 9;
+/// Somebody in line may not be overtaken. A request that misses this overtakes once.
+const QUEUED: u32 = 1 << 10;
+/// The pool tracks its live peak.
+const METERED: u32 = 1 << 11;
 
 /// What the handles of a pool, its queues and its tear-down share.
 pub struct Core {
@@ -86,6 +98,9 @@ pub struct Core {
     pins: Arc<Pins>,
     timeout: Option<Duration>,
     line: line::Line,
+    headroom: headroom::Headroom,
+    pressure: pressure::Pressure,
+    meter: meter::Meter,
     outcomes: Outcomes,
     pub tally: Tally,
     /// Pinned memory for the handles of transient buffers.
@@ -99,6 +114,11 @@ impl Core {
             true => Err(Error::fixed(ErrorKind::Closed, "the pool is closed")),
             false => Ok(()),
         }
+    }
+
+    #[inline(always)]
+    fn bars_fast_path(&self, request: &Request) -> bool {
+        self.state.load(Relaxed) > u32::from(request.priority)
     }
 
     fn shards(&self) -> impl Iterator<Item = &Shard> {

@@ -65,6 +65,8 @@ pub struct Target<'a> {
     pub commit: u64,
     pub is_dedicated: bool,
     pub place: Option<Place>,
+    /// The bytes that a growable buffer has already.
+    pub held: u64,
 }
 
 pub struct Routes {
@@ -106,6 +108,7 @@ impl Route {
             && request.alignment.is_power_of_two()
             && request.alignment <= self.capabilities.alignment.max(GRANULE)
             && !request.dedicated
+            && request.tag.is_none()
             && !request.work.is_capped()
     }
 
@@ -127,7 +130,7 @@ impl Route {
         };
         let (want, held) = shard.allocator().round(want);
         let commit = shard.backing.commit_for(held)?;
-        Ok(Target { route: self, shard, want, commit, is_dedicated, place: None })
+        Ok(Target { route: self, shard, want, commit, is_dedicated, place: None, held: 0 })
     }
 }
 
@@ -183,19 +186,19 @@ impl Routes {
         if want.size == 0 {
             return Ok(None);
         }
-        let (target, held) = match request.place {
+        let target = match request.place {
             Some(place) => self.target_at(place, want)?,
             None => {
                 let route = self.find(request).ok_or_else(|| self.why_none(request, want))?;
-                (route.target(want, lane, request.dedicated)?, 0)
+                route.target(want, lane, request.dedicated)?
             }
         };
         let largest_pool = target.shard.backing.policy.largest_pool;
         let device = (&"the device's memory", target.shard.backing.memory.capacity());
         for (name, limit) in [(&"the largest pool", largest_pool), (&"the budget", budget), device]
         {
-            if held + target.commit > limit {
-                return Err(Error::too_large(held + target.commit, name, limit));
+            if target.held + target.commit > limit {
+                return Err(Error::too_large(target.held + target.commit, name, limit));
             }
         }
         Ok(Some(target))

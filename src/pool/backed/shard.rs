@@ -6,6 +6,7 @@ use std::sync::{Arc, OnceLock};
 use super::allocator::{Allocator, Demand, Direct, Fixed, Growables, Growth, Heap};
 use super::backing::Backing;
 use super::budget::Ledger;
+use super::events::event;
 use super::trace::Notes;
 use crate::Result;
 use crate::pool::Source;
@@ -28,7 +29,7 @@ pub struct Shard {
     pub(super) notification: Arc<Notification<Os>>,
     pub(super) pins: Arc<Pins>,
     pub backing: Backing,
-    /// Made when the pool first records a trace.
+    /// Made when the pool first records a trace, or counts one of its reservations.
     pub(super) notes: OnceLock<Box<Notes>>,
 }
 
@@ -57,6 +58,7 @@ impl Shard {
         if has_grown || ledger.committed != before.0 {
             self.notification.signal();
         }
+        self.report(before.0, ledger);
         growth
     }
 
@@ -75,7 +77,15 @@ impl Shard {
         if ledger.committed != before || result.is_err() {
             self.notification.signal();
         }
+        self.report(before, ledger);
         result
+    }
+
+    fn report(&self, before: u64, ledger: &Ledger) {
+        let (member, after) = (self.backing.account, ledger.committed);
+        if after != before {
+            event!(DEBUG, member = member, from = before, to = after, "committed bytes changed");
+        }
     }
 
     /// Out of line, so that the release of a block needs no stack frame.

@@ -50,6 +50,11 @@ impl Refusal {
     /// The memory was there but slipped away, or it was not the request's turn.
     pub const MOMENTARY: Self =
         Self { lack: None, is_pending: true, bytes: 0, shard: 0, is_general: false };
+
+    /// Whether more free memory could have made a difference.
+    pub(super) fn is_for_room(&self) -> bool {
+        self.bytes != 0
+    }
 }
 
 /// How a try ends before its last stage.
@@ -102,9 +107,18 @@ impl Core {
         if count != 1 {
             allocator.check_count(count)?;
         }
+        let bytes = target.want.size * count;
+        self.check_share(request.priority, target.held + bytes)?;
         if !self.admits(request, standing) {
             return Ok(Answer { outcome: self.outcomes.count(answer.outcome), ..answer });
         }
+        let _pass = match self.leave_headroom(request.priority, target.held, bytes)? {
+            Ok(pass) => pass,
+            Err(refusal) => {
+                let outcome = self.outcomes.count(Outcome::OverBudget);
+                return Ok(Answer { outcome, refusal, ..answer });
+            }
+        };
         let reach = Reach::new(who.known, &Table);
         let mut attempt = Attempt {
             core: self,
@@ -130,6 +144,7 @@ impl Core {
                     Table.prune(&mut claim.birth);
                     if target.place.is_none() {
                         self.trace(|trace| trace.alloc(shard, &claim, request.size, who));
+                        self.count(shard, claim.index, request, target.want.size);
                     }
                     // SAFETY: the shard has just handed out the claim.
                     unsafe { Reservation::new(shard.source(claim.index), claim, target.want.size) }

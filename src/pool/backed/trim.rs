@@ -68,6 +68,7 @@ impl Core {
     pub(super) fn close(&self, deadline: Deadline) -> Result<()> {
         self.state.fetch_or(CLOSED, Relaxed);
         self.notification.signal();
+        self.pressure.end();
         let mut driver_error = None;
         let closed = self.notification.wait_until(deadline, || {
             // Asked first: once nothing is live, the trim sees every release.
@@ -86,8 +87,8 @@ impl Core {
             self.arm(&pending);
             None
         });
-        let shortage = || self.survey().shortage(0, false, self.budget.shown());
-        let result = closed.unwrap_or_else(|| Err(Error::short(ErrorKind::TimedOut, shortage())));
+        let timed_out = || Err(Error::short(ErrorKind::TimedOut, self.shortage(None)));
+        let result = closed.unwrap_or_else(timed_out);
         driver_error.filter(|_| !result.as_ref().is_err_and(is_timeout)).map_or(result, Err)
     }
 

@@ -11,6 +11,7 @@
 
 use crate::explore::Scenario;
 
+mod admission;
 mod buffer;
 mod future;
 mod growable;
@@ -29,6 +30,7 @@ pub fn all() -> impl Iterator<Item = (String, &'static Scenario)> {
         ("buffer", buffer::SCENARIOS),
         ("future", future::SCENARIOS),
         ("line", line::SCENARIOS),
+        ("admission", admission::SCENARIOS),
         ("moves", moves::SCENARIOS),
         ("growable", growable::SCENARIOS),
         ("transient", transient::SCENARIOS),

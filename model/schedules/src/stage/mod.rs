@@ -6,7 +6,8 @@ mod owner;
 use std::sync::Arc;
 
 use fencepool::backend::{Completion, Memory};
-use fencepool::{Buffer, Deadline, Device, Pool, Properties, Queue, Request, Reservation, Result};
+use fencepool::{Buffer, Deadline, Device, Pool, PoolBuilder, Properties, Queue};
+use fencepool::{Request, Reservation, Result};
 use fencepool_testkit::drive::check_accounts;
 use fencepool_testkit::op::{Setup, Shape};
 
@@ -50,7 +51,12 @@ pub fn resume_last(stall: Completion) {
 
 impl Stage {
     pub fn new(setup: Setup) -> Self {
-        let (books, mut builder) = (Shared::new(setup), setup.builder(&Device::host()));
+        Self::with(setup, |builder| builder)
+    }
+
+    /// With settings that a `Setup` does not have.
+    pub fn with(setup: Setup, adjust: impl FnOnce(PoolBuilder) -> PoolBuilder) -> Self {
+        let (books, mut builder) = (Shared::new(setup), adjust(setup.builder(&Device::host())));
         for (number, member) in setup.members().into_iter().enumerate() {
             let memory = Pages { books: books.clone(), member: number, page: PAGE };
             builder = builder.member(member.memory(Arc::new(memory)));

@@ -1,10 +1,11 @@
-//! What a release leaves for the recorder, without waiting or allocating (promise 6).
+//! What a release does for the recorder and the meter, without waiting or allocating (promise 6).
 //!
 //! 1. The recorder reads a shard's notes before it marks one, so a note is on the inbox once at most.
 //! 2. A note is pushed before its reservation is released. So a free's row comes ahead of the row of
 //!    whoever gets the memory next.
 
 use super::super::Shard;
+use super::super::meter::{Counted, Meter};
 use crate::pool::Source;
 use crate::sync::shim::Ordering::Relaxed;
 use crate::sync::shim::{AtomicBool, AtomicU32, Mutex};
@@ -20,8 +21,12 @@ pub struct Notes {
 
 #[derive(Default)]
 struct Note {
-    /// It travels with the reservation, so it needs no order of its own.
+    /// The release has something to do here, and whether a trace is among it. Both travel with the
+    /// reservation, so they need no order of their own.
     is_marked: AtomicBool,
+    is_traced: AtomicBool,
+    /// Only the reservation's holder takes this lock.
+    counted: Mutex<Option<Counted>>,
     link: AtomicU32,
     /// The release has it before the push, and the recorder after: neither waits.
     death: Mutex<Vec<Noted>>,
@@ -38,11 +43,31 @@ pub struct Noted {
 impl Shard {
     /// Has a reservation leave a note, with room for a frontier of `points`.
     pub(super) fn mark(&self, index: u32, points: usize) {
-        let note = self.notes.get_or_init(Box::default).notes.get_or_grow(index);
+        let note = self.mark_note(index);
         let mut death = note.death.lock();
         death.clear();
         death.reserve(points);
+        note.is_traced.store(true, Relaxed);
+    }
+
+    /// Keeps a reservation counted until its release.
+    pub(in super::super) fn count(&self, index: u32, counted: Counted) {
+        *self.mark_note(index).counted.lock() = Some(counted);
+    }
+
+    /// Changes the bytes that a reservation counts for, if it is counted. Only from its holder.
+    pub(in super::super) fn recount(&self, index: u32, meter: &Meter, bytes: u64) {
+        if let Some((_, note)) = self.marked(index)
+            && let Some(counted) = &mut *note.counted.lock()
+        {
+            meter.recount(counted, bytes);
+        }
+    }
+
+    fn mark_note(&self, index: u32) -> &Note {
+        let note = self.notes.get_or_init(Box::default).notes.get_or_grow(index);
         note.is_marked.store(true, Relaxed);
+        note
     }
 
     fn marked(&self, index: u32) -> Option<(&Notes, &Note)> {
@@ -57,8 +82,18 @@ impl Shard {
 
     /// Only from the holder of the reservation, before it is released.
     pub fn note(&self, index: u32, death: &Frontier) {
-        let Some((notes, note)) = self.marked(index) else { return };
+        let Some((_, note)) = self.marked(index) else { return };
+        self.note_for_trace(index, death);
+        *note.counted.lock() = None;
         note.is_marked.store(false, Relaxed);
+    }
+
+    /// The same for one that stays live, and that a trace is to show as freed.
+    pub fn note_for_trace(&self, index: u32, death: &Frontier) {
+        let Some((notes, note)) = self.marked(index) else { return };
+        if !note.is_traced.swap(false, Relaxed) {
+            return;
+        }
         note.death.lock().extend(death.points().iter().map(|&point| {
             let open = Table::slot(point.timeline()).map_or(0, |slot| slot.open());
             Noted { point, was_open: point.epoch() >= open }
