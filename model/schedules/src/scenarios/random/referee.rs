@@ -11,7 +11,7 @@ use fencepool::internals::shim::futex::set_clock;
 use fencepool::{Buffer, Deadline, ErrorKind, Queue, Result};
 use fencepool_testkit::drive::take;
 use fencepool_testkit::drive::verdict::{Answer, fault, need};
-use fencepool_testkit::op::{Ask, Shape};
+use fencepool_testkit::op::Ask;
 use fencepool_testkit::oracle::Standing;
 
 use super::Crowd;
@@ -191,7 +191,7 @@ impl Crowd<'_> {
             let footprint = footprint.expect("a request that can never succeed does not sleep");
             let oracle = &self.stage.books.lock().oracle;
             let outlook = oracle.outlook(need(setup, oracle, ask, footprint), |_| standing);
-            let fault = fault(setup.shape == Shape::Shards, (ask, true), outlook, Answer::Asleep);
+            let fault = fault(setup.shape, (ask, true), outlook, Answer::Asleep);
             fault.map(|fault| format!("{fault}: {ask:?} sleeps, with {outlook:?}"))
         });
         let faults: Vec<_> = faults.flatten().collect();
