@@ -19,8 +19,21 @@ impl CudaQueue {
         &self,
         capacity: usize,
     ) -> Result<CudaBuffer<T>> {
+        self.alloc_growable_with(capacity, |request| request)
+    }
+
+    /// The same with options, such as a [tag](Request::tag).
+    ///
+    /// # Errors
+    ///
+    /// As for [`alloc_growable`](Self::alloc_growable).
+    pub fn alloc_growable_with<T: DeviceRepr + ValidAsZeroBits>(
+        &self,
+        capacity: usize,
+        options: impl FnOnce(Request) -> Request,
+    ) -> Result<CudaBuffer<T>> {
         process::check()?;
-        let growable = self.queue().alloc_growable(request::<T>(capacity, |it| it))?;
+        let growable = self.queue().alloc_growable(request::<T>(capacity, options))?;
         Ok(CudaBuffer {
             is_growable: true,
             ..CudaBuffer::new(growable.into(), 0, self.home().clone())
