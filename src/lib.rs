@@ -57,6 +57,8 @@ mod manual {
 #[cfg(any(loom, shuttle, fuzzing))]
 #[doc(hidden)]
 pub mod internals {
+    #[cfg(shuttle)]
+    pub use crate::queue::conflicts;
     pub use crate::sync::*;
     pub use crate::timeline::*;
 

@@ -82,7 +82,7 @@ mod backed {
 
     /// A typed buffer tells this many uses of its parts apart. Each new use looks at them all, so beyond
     /// that it keeps one range of reads and one of writes for each stream.
-    #[cfg(feature = "cuda")]
+    #[cfg(any(feature = "cuda", shuttle))]
     pub const USES_APART: usize = 128;
 
     /// A fixed pool counts its free blocks this far to decide whom to wake, and then wakes anybody.

@@ -171,7 +171,8 @@ impl Capture<'_> {
 }
 
 impl Graph {
-    /// Enqueues the graph's work.
+    /// Enqueues the graph's work. It counts as a use of each typed buffer in the graph, though it
+    /// borrows none: a conflicting use that another thread enqueues meanwhile is not ordered with it.
     ///
     /// # Errors
     ///

@@ -4,6 +4,8 @@ mod adopt;
 mod alloc;
 #[cfg_attr(not(any(feature = "cuda", feature = "hip")), path = "no_capture.rs")]
 pub(crate) mod capture;
+#[cfg(any(feature = "cuda", shuttle))]
+pub mod conflicts;
 mod enqueue;
 mod event;
 mod growable;

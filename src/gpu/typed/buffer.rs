@@ -5,10 +5,10 @@ use std::sync::Arc;
 use cudarc::driver::DeviceRepr;
 
 use super::home::HomeRef;
-use super::order::Access;
 use super::queue::request;
 use super::tracked::Tracked;
 use super::view::Span;
+use crate::queue::conflicts::Access;
 use crate::{Buffer, Properties, Result};
 
 /// An array of `T` from a [`CudaQueue`](super::CudaQueue), for wherever cudarc takes a `CudaSlice`.

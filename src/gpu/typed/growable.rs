@@ -2,11 +2,11 @@
 
 use cudarc::driver::{DeviceRepr, ValidAsZeroBits};
 
-use super::order::Access;
 use super::queue::{backend_of, request};
 use super::view::Span;
 use super::{CudaBuffer, CudaQueue};
 use crate::backend::gpu::process;
+use crate::queue::conflicts::Access;
 use crate::{Error, Growable, Request, Result};
 
 impl CudaQueue {

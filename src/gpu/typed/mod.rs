@@ -5,14 +5,13 @@
 //! | `queue`, `growable`, `home` | Allocating, resizing, and what a buffer keeps of its queue |
 //! | `buffer`, `view`, `pinned` | What the user holds |
 //! | `tracked` | Declaring a use of some bytes, on any stream |
-//! | `uses`, `order` | Which earlier uses it has to follow, in captures and outside them |
+//! | `uses` | Which earlier uses it has to follow, in captures and outside them |
 //! | `lent` | Uses that each record an event |
 
 mod buffer;
 mod growable;
 mod home;
 mod lent;
-mod order;
 mod pinned;
 mod queue;
 mod tracked;

@@ -8,10 +8,10 @@ use cudarc::driver::{CudaStream, DeviceRepr, HostSlice, SyncOnDrop, ValidAsZeroB
 use super::CudaQueue;
 use super::home::{Home, HomeRef};
 use super::lent::Lent;
-use super::order::Access;
 use super::queue::{backend_of, request};
 use super::tracked::{Tracked, refuse};
 use crate::backend::gpu::process;
+use crate::queue::conflicts::Access;
 use crate::{Buffer, Device, DeviceWait, Error, Member, Pool, Properties, Request, Result};
 
 /// Pinned host memory under a budget of its own. It belongs to no stream, and any thread may use it.
@@ -26,8 +26,9 @@ pub struct Staging(CudaQueue);
 /// Each copy records an event, and the host waits only for those, not for the stream's later work.
 /// Where cudarc's event tracking is off, call [`end_uses`](Self::end_uses) after a copy for that.
 ///
-/// Dropping it never waits or calls the driver. A capture may copy from it, but not to it, since a
-/// launch could then write it while the host has the elements.
+/// Dropping it never waits or calls the driver. A graph may copy from it, and while one does,
+/// only the host may write it. No graph may copy to it, since a launch could then write it while the
+/// host has the elements.
 ///
 /// cudarc's traits cannot return an error. If a copy is refused, they give it no elements and store
 /// `CUDA_ERROR_ILLEGAL_STATE` in the context, for cudarc's next call to return.
@@ -168,8 +169,9 @@ impl<T> PinnedBuffer<T> {
         process::check()?;
         let (bytes, about) = (self.tracked.whole(), self.tracked.ask_about(stream)?);
         let (.., capturing) = about;
-        if capturing && access == Access::Write {
-            return Err(Error::invalid("a copy to pinned memory cannot be captured"));
+        // A launch borrows nothing, so it could take a copy for ended that has yet to be enqueued.
+        if access == Access::Write && (capturing || self.tracked.is_in_a_graph()) {
+            return Err(Error::invalid("only the host may write pinned memory that a graph has"));
         }
         let records = stream.context().is_managing_stream_synchronization() && !capturing;
         match HomeRef::on(stream).filter(|_| !records) {

@@ -8,11 +8,11 @@ use cudarc::driver::{CudaStream, DeviceRepr, ValidAsZeroBits};
 
 use super::CudaBuffer;
 use super::home::{Home, HomeRef};
-use super::order::Access;
 use crate::backend::cuda::Cuda;
 use crate::backend::gpu::process;
 use crate::gpu::{Graph, GraphPool};
 use crate::queue::capture::Origin;
+use crate::queue::conflicts::Access;
 use crate::{Buffer, Error, ErrorKind, Pool, Queue, Request, Resolved, Result};
 
 /// A [`Queue`] on one of cudarc's streams, which allocates typed buffers.

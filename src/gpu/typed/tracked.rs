@@ -6,13 +6,13 @@ use cudarc::driver::sys::CUresult;
 use cudarc::driver::{CudaStream, DriverError, SyncOnDrop};
 
 use super::home::HomeRef;
-use super::order::{Access, Bytes, Order};
 use super::queue::backend_of;
 use super::uses::Uses;
 use crate::backend::cuda::Cuda;
 use crate::backend::gpu::driver::Handle;
 use crate::backend::gpu::process;
 use crate::queue::capture::Preludes;
+use crate::queue::conflicts::{Access, Bytes, Order};
 use crate::sync::shim::Mutex;
 use crate::timeline::{Table, Tally};
 use crate::{Buffer, Deadline, Error, Queue, Result};

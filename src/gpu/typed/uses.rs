@@ -7,8 +7,8 @@ use std::sync::{Arc, Weak};
 
 use super::home::HomeRef;
 use super::lent::Lent;
-use super::order::{Access, Bytes, Clock, Order, overlap};
 use crate::queue::capture::Session;
+use crate::queue::conflicts::{Access, Bytes, Clock, Order, overlap};
 use crate::timeline::Table;
 use crate::{Error, Frontier, Point, Queue, Result};
 

@@ -9,9 +9,9 @@ use cudarc::driver::{
     CudaStream, DevicePtr, DevicePtrMut, DeviceSlice, LaunchArgs, PushKernelArg, SyncOnDrop,
 };
 
-use super::order::{Access, Bytes};
 use super::tracked::{Tracked, refuse};
 use super::{CudaBuffer, CudaQueue};
+use crate::queue::conflicts::{Access, Bytes};
 use crate::{Error, ErrorKind, Result};
 
 /// Some elements of a [`CudaBuffer`], to read. Uses of parts that do not overlap are not ordered.
@@ -146,7 +146,7 @@ macro_rules! reading {
             ///
             /// Those of [`Queue::wait`](crate::Queue::wait). [`Invalid`](ErrorKind::Invalid) if it
             /// conflicts with a capture that is under way, and that `queue` is not in.
-            pub fn on<'k>(&'k self, queue: &'k CudaQueue) -> Result<KernelArgument<'k>> {
+            pub fn on<'a>(&'a self, queue: &'a CudaQueue) -> Result<KernelArgument<'a>> {
                 self.tracked().declare(queue.queue(), &self.span.bytes(), Access::Read)?;
                 Ok(KernelArgument(&self.span.address))
             }
@@ -224,7 +224,7 @@ macro_rules! writing {
             /// # Errors
             ///
             /// As for [`on`](Self::on).
-            pub fn on_mut<'k>(&'k mut self, queue: &'k CudaQueue) -> Result<KernelArgument<'k>> {
+            pub fn on_mut<'a>(&'a mut self, queue: &'a CudaQueue) -> Result<KernelArgument<'a>> {
                 self.tracked().declare(queue.queue(), &self.span.bytes(), Access::Write)?;
                 Ok(KernelArgument(&self.span.address))
             }

@@ -13,7 +13,7 @@ use std::sync::{Arc, Weak};
 use super::holes::Holes;
 use crate::pool::Core;
 use crate::queue::Track;
-use crate::sync::shim::{Mutex, MutexGuard};
+use crate::sync::shim::{Mutex, MutexGuard, Ordering, fence};
 use crate::{Buffer, Error, Footprint, Frontier, Pool, Properties, Queue, Request, Result};
 
 /// Orders a launch on the given queue. Returns whether later launches need it too.
@@ -179,6 +179,8 @@ impl Arena {
     pub fn take_back(&mut self, mut death: impl FnMut(Frontier) -> Option<Frontier>) {
         self.pieces.retain(|_, Piece { buffer, region, end, .. }| {
             let is_dropped = Arc::strong_count(buffer.shared()) == 1;
+            // Acquire: pairs with the drop of each other handle, for the work that was added before it.
+            fence(Ordering::Acquire);
             let Some(death) = is_dropped.then(|| death(buffer.touched())).flatten() else {
                 return true;
             };

@@ -98,3 +98,30 @@ fn an_announced_capture_keeps_its_memory_until_its_pool_is_dropped() {
     drop(memory);
     assert_eq!(pool.stats().reserved_bytes, 0);
 }
+
+#[test]
+fn threads_fill_the_branches_of_one_capture_at_once() {
+    let bench @ Bench { a, b, .. } = &Bench::new(64 * MIB);
+    let (c, one) = (CudaQueue::new(&bench.pool).unwrap(), a.clone_htod(&[1.0; 64]).unwrap());
+    let count = |queue: &CudaQueue| {
+        queue.join(a).unwrap();
+        (0..100).fold(queue.alloc_zeros(64).unwrap(), |last, _| {
+            let mut next = queue.alloc_zeros(64).unwrap();
+            add(queue, &mut next, &last);
+            add(queue, &mut next, &one);
+            next
+        })
+    };
+    let work = || {
+        let (mut sum, others) = std::thread::scope(|threads| {
+            let others = [b, &c].map(|queue| threads.spawn(move || count(queue)));
+            (count(a), others.map(|other| other.join().unwrap()))
+        });
+        others.iter().for_each(|other| add(a, &mut sum, other));
+        sum
+    };
+    let (graph, sum) = a.capture(work).unwrap();
+    graph.launch(a.queue()).unwrap();
+    assert_all(b.stream(), &sum, 300.0);
+    assert!(graph.private_bytes() < 20 * 256, "{graph:?}");
+}

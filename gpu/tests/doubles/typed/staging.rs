@@ -128,4 +128,13 @@ fn what_staging_cannot_do_is_an_error() {
     graph.launch(a.queue()).unwrap();
     finish(a.queue());
     assert_eq!(pinned.as_slice().unwrap()[0], 0.0);
+
+    let mut buffer = buffer;
+    let (graph, ()) = a.capture(|| a.stream().memcpy_htod(&pinned, &mut buffer).unwrap()).unwrap();
+    let mut download =
+        || a.stream().memcpy_dtoh(&buffer, &mut pinned).and(cuda.context().check_err());
+    assert!(download().is_err());
+    drop(graph);
+    download().unwrap();
+    assert_eq!(pinned.as_slice().unwrap()[0], 1.0);
 }

@@ -1,14 +1,14 @@
-//! Allocation as a future, against each thing that has to wake it (promise 4).
+//! Allocations and events as futures, against each thing that has to wake them (promise 4).
 
 use std::pin::pin;
 use std::task::{Context, Waker};
 
 use fencepool::internals::shim::futex::set_clock;
-use fencepool::{Deadline, DeviceWait, ErrorKind, Request};
+use fencepool::{Deadline, DeviceWait, Error, ErrorKind, Request};
 use fencepool_testkit::op::Setup;
 use shuttle::future::block_on;
 
-use crate::explore::{Scenario, both, reach, scenario, settle};
+use crate::explore::{Scenario, both, random, reach, scenario, settle};
 use crate::stage::{PAGE, Stage, heap, stall};
 
 pub const SCENARIOS: &[Scenario] = &[
@@ -19,6 +19,8 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario!(its_deadline_races_a_release).reaches(&["served", "timed out"]),
     scenario!(its_deadline_alone_wakes_it),
     scenario!(behind_one_that_is_dropped),
+    scenario!(an_event_changes_its_waker).schedules(400).reaches(&["completed", "failed"]),
+    scenario!(an_event_is_dropped_as_it_completes),
 ];
 
 fn against_a_release() {
@@ -107,5 +109,29 @@ fn behind_one_that_is_dropped() {
     };
     both(|| drop(stage.hold(block_on(queue.alloc_async(PAGE)).unwrap())), give_up);
     drop(held);
+    stage.finish();
+}
+
+/// Its alarm rings once, for whichever waker it has then.
+fn an_event_changes_its_waker() {
+    let stage = Stage::new(heap(1));
+    let [queue] = stage.queues();
+    let stalled = stall(&queue);
+    let mut event = pin!(queue.record().unwrap());
+    assert!(event.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending());
+    let fails = random().bool();
+    let outcome = if fails { Err(Error::new(ErrorKind::Failed, "a fault")) } else { Ok(()) };
+    let (ended, ()) = both(|| block_on(event), || stalled(outcome));
+    assert_eq!(ended.is_err(), fails);
+    reach(if fails { "failed" } else { "completed" });
+}
+
+fn an_event_is_dropped_as_it_completes() {
+    let stage = Stage::new(heap(1));
+    let [queue] = stage.queues();
+    let stalled = stall(&queue);
+    let event = queue.record().unwrap();
+    let give_up = || drop(pin!(event.clone()).poll(&mut Context::from_waker(Waker::noop())));
+    both(|| both(|| block_on(event.clone()).unwrap(), give_up), || stalled(Ok(())));
     stage.finish();
 }

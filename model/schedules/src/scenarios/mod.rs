@@ -13,6 +13,7 @@ use crate::explore::Scenario;
 
 mod admission;
 mod buffer;
+mod conflicts;
 mod future;
 mod growable;
 mod host;
@@ -28,6 +29,7 @@ pub fn all() -> impl Iterator<Item = (String, &'static Scenario)> {
         ("random", random::SCENARIOS),
         ("queue", queue::SCENARIOS),
         ("buffer", buffer::SCENARIOS),
+        ("conflicts", conflicts::SCENARIOS),
         ("future", future::SCENARIOS),
         ("line", line::SCENARIOS),
         ("admission", admission::SCENARIOS),
