@@ -175,12 +175,34 @@ fn pages_are_open_to_rdma(cuda: &Cuda, _: &Kernels) -> Result {
     require((open != 0) == memory.allow_rdma().is_ok(), "the backend says otherwise")
 }
 
+/// The kernel goes to the per-thread stream of a thread that then idles, and of one that exits.
+fn the_legacy_stream_follows_other_threads(cuda: &Cuda, kernels: &Kernels) -> Result {
+    let context = cuda.context();
+    for exits in [false, true] {
+        let ((send, receive), (keep, dropped)) = (mpsc::channel(), mpsc::channel::<()>());
+        thread::scope(|threads| {
+            let owner = threads.spawn(move || {
+                let stream = context.per_thread_stream();
+                let end = kernels.pause(&stream, WHILE).ok().and(stream.record_event(None).ok());
+                let _ = send.send(end);
+                let _ = (!exits).then(|| dropped.recv());
+            });
+            let (_keep, end) = (keep, receive.recv()?.ok_or("the kernel was not launched")?);
+            require(!exits || owner.join().is_ok(), "the thread panicked")?;
+            context.default_stream().record_event(None)?.synchronize()?;
+            require(end.is_complete(), "an event on the legacy stream overtook the kernel")
+        })?;
+    }
+    Ok(())
+}
+
 pub fn contracts() -> Result {
     type Check = fn(&Cuda, &Kernels) -> Result;
-    let checks: [(_, Check); 3] = [
+    let checks: [(_, Check); 4] = [
         ("an event keeps its waits", an_event_keeps_its_waits),
         ("the capture query needs no context", the_capture_query_needs_no_context),
         ("pages are open to RDMA where the device can", pages_are_open_to_rdma),
+        ("the legacy stream follows other threads", the_legacy_stream_follows_other_threads),
     ];
     let cuda = Cuda::new(0)?;
     let kernels = Kernels::load(&cuda)?;

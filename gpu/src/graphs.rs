@@ -111,13 +111,35 @@ fn lets_another_queue_wait(cuda: &Cuda, kernels: &Kernels, capture: Capturer) ->
     require(kernels.wrong_words(b.stream(), all(&taken, 2))? == 0, "A's kernel wrote B's buffer")
 }
 
+/// A slow branch writes a buffer, which the first branch takes over after the join.
+fn forks_and_joins(cuda: &Cuda, kernels: &Kernels, capture: Capturer) -> Result {
+    let pool = Pool::builder(&Device::new(cuda.clone())).timeout(PATIENCE).build()?;
+    let (a, b, mut output) = (CudaQueue::new(&pool)?, CudaQueue::new(&pool)?, None);
+    let launch = capture(&a, &mut || {
+        b.join(&a)?;
+        kernels.launch(
+            b.stream(),
+            all(&b.queue().alloc(SIZE)?, 1),
+            SLOW.as_nanos() as u32,
+            None,
+        )?;
+        a.join(&b)?;
+        kernels.launch(a.stream(), all(output.insert(a.queue().alloc(SIZE)?), 2), 0, None)
+    })?;
+    require(pool.stats().reserved_bytes == SIZE, "the branch's memory was not reused")?;
+    launch()?;
+    let wrong = kernels.wrong_words(a.stream(), all(&output.ok_or("no output")?, 2))?;
+    require(wrong == 0, "the branch wrote its memory after the join")
+}
+
 pub fn run() -> Result {
     type Check = fn(&Cuda, &Kernels, Capturer) -> Result;
-    let checks: [(_, (Check, Capturer)); 4] = [
+    let checks: [(_, (Check, Capturer)); 5] = [
         ("the queue's graph keeps its memory", (keeps_its_memory, through_the_queue)),
         ("cudarc's graph keeps its memory", (keeps_its_memory, through_cudarc)),
         ("the queue's capture lets another wait", (lets_another_queue_wait, through_the_queue)),
         ("cudarc's capture lets another wait", (lets_another_queue_wait, through_cudarc)),
+        ("a capture forks and joins", (forks_and_joins, through_the_queue)),
     ];
     let cuda = Cuda::new(0)?;
     let kernels = Kernels::load(&cuda)?;
