@@ -20,3 +20,4 @@ done
 for example in cuda_kernel cuda_pipeline; do
     "target/debug/examples/$example"
 done
+target/debug/fencepool-server

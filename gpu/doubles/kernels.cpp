@@ -1,6 +1,7 @@
 // The double cannot run PTX, so each kernel that the project launches has a twin of the same name.
 #include <algorithm>
 #include <chrono>
+#include <numeric>
 #include <thread>
 
 #include "device.hpp"
@@ -54,10 +55,74 @@ Work axpy(void** parameters, size_t threads) {
   return work;
 }
 
+// The kernels of examples/server/src/kernels.ptx. What a row points to is known only when they run, so
+// it is not among their touches: a page that is not mapped by then faults.
+struct Row {
+  uint32_t* cache;
+  const uint32_t* adapter;
+  uint32_t position, token;
+};
+constexpr size_t kLanes = 64, kEntry = 32 << 10, kStride = kEntry / kLanes, kVocabulary = 1 << 14;
+
+// Calls `body` for each thread whose row is not padding, with that row and its own number.
+template <typename Body>
+Work over_rows(void** parameters, size_t threads, Range other, Body body) {
+  auto* rows = parameter<const Row*>(parameters, 0);
+  Work work;
+  work.touches = {array(rows, threads / kLanes), other};
+  work.run = [=](int) {
+    for (size_t thread = 0; thread < threads; thread++) {
+      if (rows[thread / kLanes].cache) body(rows[thread / kLanes], thread);
+    }
+  };
+  return work;
+}
+
+Work append(void** parameters, size_t threads) {
+  auto* weights = parameter<const uint32_t*>(parameters, 1);
+  auto body = [=](const Row& row, size_t thread) {
+    size_t lane = thread % kLanes;
+    uint32_t value = weights[row.token * kLanes + lane] * (2 * row.position + 1);
+    row.cache[row.position * kEntry + lane * kStride] = value;
+  };
+  return over_rows(parameters, threads, array(weights, kVocabulary * kLanes), body);
+}
+
+Work attend(void** parameters, size_t threads) {
+  auto* hidden = parameter<uint32_t*>(parameters, 1);
+  auto body = [=](const Row& row, size_t thread) {
+    size_t lane = thread % kLanes;
+    uint32_t state = row.adapter[lane];
+    for (size_t at = 0; at <= row.position; at++) {
+      state = state * 31 + row.cache[at * kEntry + lane * kStride];
+    }
+    hidden[thread] = state;
+  };
+  return over_rows(parameters, threads, array(hidden, threads), body);
+}
+
+Work sample(void** parameters, size_t threads) {
+  auto* hidden = parameter<const uint32_t*>(parameters, 0);
+  auto* tokens = parameter<uint32_t*>(parameters, 1);
+  Work work;
+  work.touches = {array(hidden, threads * kLanes), array(tokens, threads)};
+  work.run = [=](int) {
+    for (size_t row = 0; row < threads; row++) {
+      tokens[row] = std::accumulate(hidden + row * kLanes, hidden + (row + 1) * kLanes, 0u) >> 18;
+    }
+  };
+  return work;
+}
+
 }  // namespace
 
 Kernel kernel_named(const std::string& name) {
-  return name == "stamp" ? stamp : name == "check" ? check : name == "axpy" ? axpy : nullptr;
+  const std::map<std::string, Kernel> twins = {
+      {"stamp", stamp},   {"check", check},   {"axpy", axpy},
+      {"append", append}, {"attend", attend}, {"sample", sample},
+  };
+  auto twin = twins.find(name);
+  return twin == twins.end() ? nullptr : twin->second;
 }
 
 }  // namespace device
