@@ -9,6 +9,7 @@ mod pending;
 mod scale;
 mod single;
 mod threads;
+mod trace;
 mod wake;
 mod workload;
 
@@ -19,7 +20,7 @@ type Section = (&'static str, fn(&mut Figures));
 const SECTIONS: [Section; 10] = [
     ("fixed", single::fixed),
     ("churn", single::churn),
-    ("trace", single::trace),
+    ("trace", trace::both),
     ("latency", single::latency),
     ("pending", pending::growth),
     ("handoff", threads::handoff),

@@ -8,7 +8,7 @@ use std::time::Instant;
 use fencepool::{Member, Outcome};
 
 use crate::harness::{Figures, batch, race};
-use crate::workload::{self, Allocator, Churn, LIVE, Offset, pool};
+use crate::workload::{Churn, LIVE, Offset, pool};
 
 const STEPS: usize = 10_000;
 
@@ -63,36 +63,6 @@ pub fn churn(figures: &mut Figures) {
     ]);
     figures.add("heap_vs_offset_allocator", ours / theirs);
     figures.add("heap_with_events_vs_offset_allocator", with_events / theirs);
-}
-
-pub fn trace(figures: &mut Figures) {
-    fn replay<A: Allocator>(
-        allocator: &A,
-        operations: &[(u32, Option<u32>)],
-    ) -> impl FnMut() -> f64 {
-        let slots = operations.iter().map(|&(slot, _)| slot).max().unwrap_or(0);
-        let mut live: Vec<_> = (0..=slots).map(|_| None).collect();
-        move || {
-            let all = || {
-                for &(slot, size) in operations {
-                    let slot = &mut live[slot as usize];
-                    match size {
-                        Some(size) => *slot = Some(allocator.alloc(size.into())),
-                        None => allocator.free(slot.take().unwrap()),
-                    }
-                }
-            };
-            batch(1, all) / (operations.len() / 2) as f64
-        }
-    }
-    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/examples/traces/gpt2-train.csv");
-    let operations = workload::trace(&std::fs::read_to_string(path).unwrap());
-    let (offset, queue) = (Offset::new(), pool(Member::heap()).queue().unwrap());
-    let [theirs, ours] = race([
-        ("offset-allocator", &mut replay(&offset, &operations)),
-        ("heap", &mut replay(&queue, &operations)),
-    ]);
-    figures.add("trace_vs_offset_allocator", ours / theirs);
 }
 
 /// Single steps, each between two readings of the clock. `clock` is those readings alone.

@@ -1,6 +1,5 @@
 //! The allocators under one interface, and the work that they are given.
 
-use std::collections::HashMap;
 use std::sync::Mutex;
 
 use fencepool::backend::sim::Sim;
@@ -104,29 +103,4 @@ impl<'a, A: Allocator> Churn<'a, A> {
         slot.take().map(free);
         *slot = Some(self.allocator.alloc(size.into()));
     }
-}
-
-/// The operations of a trace: a slot, and a size to allocate or `None` to free. Whatever the trace
-/// leaves live is freed at the end, so that it can be repeated.
-pub fn trace(text: &str) -> Vec<(u32, Option<u32>)> {
-    let (mut slots, mut spare, mut operations) = (HashMap::new(), Vec::new(), Vec::new());
-    for row in text.lines().skip(1) {
-        match row.split(',').collect::<Vec<_>>()[..] {
-            ["alloc", id, size, _] => {
-                let slot = spare.pop().unwrap_or(slots.len() as u32);
-                slots.insert(id, slot);
-                operations.push((slot, Some(size.parse().unwrap())));
-            }
-            ["free", id, ..] => {
-                let slot = slots.remove(id).unwrap();
-                spare.push(slot);
-                operations.push((slot, None));
-            }
-            _ => panic!("the benchmark's trace has only allocations and frees, not {row}"),
-        }
-    }
-    let mut left: Vec<_> = slots.into_values().map(|slot| (slot, None)).collect();
-    left.sort_unstable();
-    operations.extend(left);
-    operations
 }
