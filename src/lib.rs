@@ -27,7 +27,7 @@ mod tuning;
 pub use error::{Error, ErrorKind, Result, Shortage};
 pub use pool::{Capabilities, DeviceWait, Outcome, Request, Reservation, Resume, Stats};
 pub use properties::{Access, Caching, Properties, Usage, Visibility};
-pub use sync::{Deadline, Lock, Notification, Platform, Token};
+pub use sync::{Deadline, FreeList, Lock, Notification, Platform, Token};
 pub use timeline::{Frontier, Point, Timeline};
 #[cfg(feature = "std")]
 pub use {
@@ -43,6 +43,8 @@ pub use {
 mod manual {
     #[doc = include_str!("../docs/buffers.md")]
     struct Buffers;
+    #[doc = include_str!("../docs/kernel.md")]
+    struct Kernel;
     #[doc = include_str!("../docs/mapping.md")]
     struct Mapping;
     #[doc = include_str!("../docs/pools.md")]

@@ -1,7 +1,7 @@
 /* Arm's MPS2 AN386 board, a Cortex-M4, as QEMU has it. The loader fills RAM, so nothing is copied. */
 MEMORY {
     CODE : ORIGIN = 0x00000000, LENGTH = 256K
-    RAM : ORIGIN = 0x20000000, LENGTH = 64K
+    RAM : ORIGIN = 0x20000000, LENGTH = 128K
 }
 
 ENTRY(reset)

@@ -5,20 +5,35 @@ use core::mem::MaybeUninit;
 
 use super::metadata::{Metadata, room_for};
 use super::{Arena, Common, common_methods};
-use crate::pool::{self, Block, Source, Survey, Taken, check_block, check_count, classify};
+use crate::pool::{self, Block, Flat, Source, Survey, Taken, check_block, check_count, classify};
 use crate::range::Claim;
+use crate::sync::shim::const_fn;
 use crate::timeline::{Progress, Reach};
 use crate::{Capabilities, Error, Frontier, Notification, Outcome, Platform, Point, Properties};
 use crate::{Request, Reservation, Result, Resume, Stats, Timeline};
 
 /// The bytes of metadata that a [`Fixed`] pool of this many blocks needs, at any address.
 pub const fn fixed_metadata_size(blocks: usize) -> usize {
-    room_for::<Block>(blocks)
+    room_for::<Block<Flat>>(blocks)
+}
+
+pub(super) const fn count_blocks(arena: Arena, block_size: u64) -> Result<usize, &'static str> {
+    if let Err(cause) = arena.check() {
+        return Err(cause);
+    }
+    let count = if block_size == 0 { 0 } else { arena.size / block_size };
+    if count * block_size != arena.size || block_size & (arena.alignment - 1) != 0 {
+        return Err("the arena is not a whole number of aligned blocks");
+    }
+    match check_count(count) {
+        Ok(()) => Ok(count as usize),
+        Err(cause) => Err(cause),
+    }
 }
 
 /// Equal blocks. Acquiring and releasing are both lock-free.
 pub struct Fixed<'m, P: Platform> {
-    blocks: pool::Fixed<&'m [Block]>,
+    blocks: pool::Fixed<&'m [Block<Flat>]>,
     block_size: u64,
     common: Common<P>,
 }
@@ -32,16 +47,16 @@ impl<'m, P: Platform> Fixed<'m, P> {
     /// number of aligned blocks, if those are 2²⁴ − 1 or more, or if `metadata` is shorter than
     /// [`fixed_metadata_size`].
     pub fn new(arena: Arena, block_size: u64, metadata: &'m mut [MaybeUninit<u8>]) -> Result<Self> {
-        arena.check()?;
-        let count = arena.size.checked_div(block_size).unwrap_or(0);
-        if count * block_size != arena.size || block_size & (arena.alignment - 1) != 0 {
-            return Err(Error::invalid("the arena is not a whole number of aligned blocks"));
+        let count = count_blocks(arena, block_size).map_err(Error::invalid)?;
+        let on_the_next = |at| Block::on((at + 1 < count).then_some(at as u32 + 1));
+        Ok(Self::over(arena, block_size, Metadata(metadata).array(count, on_the_next)?))
+    }
+
+    const_fn! {
+        /// Each of `blocks` lies on the next.
+        pub(super) fn over(arena: Arena, block_size: u64, blocks: &'m [Block<Flat>]) -> Self {
+            Self { blocks: pool::Fixed::stocked(blocks), block_size, common: Common::new(arena) }
         }
-        check_count(count)?;
-        let blocks = pool::Fixed::new(&*Metadata(metadata).array(count as usize, Block::default)?);
-        // SAFETY: nobody else has seen the blocks.
-        unsafe { blocks.stock() };
-        Ok(Self { blocks, block_size, common: Common::new(arena) })
     }
 
     /// Tries once for one block, for a requester that is ordered after `requester`.
@@ -177,6 +192,9 @@ impl<'m, P: Platform> Fixed<'m, P> {
         survey
     }
 
+    /// Free blocks keep their frontiers, so there is nothing to do when a timeline recovers.
+    fn refile(&self) {}
+
     common_methods!();
 }
 
@@ -193,15 +211,6 @@ impl<P: Platform> Source for Fixed<'_, P> {
         // SAFETY: the caller holds this block's reservation, and gives it up.
         unsafe { self.blocks.release_at(index, timeline.at(epoch)) };
         self.common.notification.signal();
-    }
-}
-
-#[cfg(feature = "std")]
-impl<P: Platform> Drop for Fixed<'_, P> {
-    /// Frees the frontiers that outgrew their inline space.
-    fn drop(&mut self) {
-        // SAFETY: no reservation outlives the pool.
-        unsafe { self.blocks.forget_deaths() };
     }
 }
 

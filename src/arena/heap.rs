@@ -5,15 +5,16 @@ use core::mem::MaybeUninit;
 
 use super::metadata::{Metadata, room_for};
 use super::{Arena, Common, TIMELINES, common_methods};
-use crate::pool::{self, Cells, Death, LARGEST_ALIGNMENT, Lookup, Source, Survey, classify};
-use crate::range::{Bins, Cursor, Node, Ranges, SENTINELS, Search, Store, Want, Watch};
-use crate::sync::shim::AtomicU32;
+use crate::pool::{self, Cells, Death, Flat, LARGEST_ALIGNMENT, Lookup, Source, Survey, classify};
+use crate::range::{
+    Bins, Cursor, Holder, Node, PRESET, Ranges, Row, SENTINELS, Search, Store, Want, Watch,
+};
+use crate::range::{preset_bins, preset_nodes, preset_watches};
+use crate::sync::shim::{AtomicU32, const_fn};
 use crate::timeline::Reach;
 use crate::{Capabilities, Error, Frontier, Notification, Outcome, Platform, Point, Properties};
 use crate::{Request, Reservation, Result, Resume, Stats, Timeline};
 
-/// Four bins for each doubling of size, which small targets have room for.
-type Row = [u32; 4];
 /// With no holes and no queues, the holders are the idle one and limbo.
 const HOLDERS: usize = 2;
 
@@ -24,23 +25,33 @@ const fn nodes_for(reservations: usize) -> usize {
     reservations.saturating_mul(2).saturating_add(SENTINELS + TIMELINES + 6)
 }
 
+pub(super) const fn count_nodes(arena: Arena, reservations: usize) -> Result<usize, &'static str> {
+    match arena.check() {
+        Ok(()) if reservations != 0 && reservations <= 1 << 29 => Ok(nodes_for(reservations)),
+        Ok(()) => Err("a heap serves from 1 to 2^29 reservations"),
+        Err(cause) => Err(cause),
+    }
+}
+
 /// The bytes of metadata that a [`Heap`] of this many reservations needs, at any address.
 pub const fn heap_metadata_size(reservations: usize) -> usize {
     let nodes = nodes_for(reservations);
     room_for::<Node>(nodes)
-        .saturating_add(room_for::<Death>(nodes))
+        .saturating_add(room_for::<Death<Flat>>(nodes))
         .saturating_add(room_for::<AtomicU32>(nodes))
         .saturating_add(room_for::<Bins<Row>>(HOLDERS))
 }
 
 #[derive(Clone, Copy)]
-struct Slices<'m> {
-    deaths: &'m [Death],
-    links: &'m [AtomicU32],
+pub(super) struct Slices<'m> {
+    pub deaths: &'m [Death<Flat>],
+    pub links: &'m [AtomicU32],
 }
 
 impl Cells for Slices<'_> {
-    fn death(&self, index: u32) -> Option<&Death> {
+    type Stored = Flat;
+
+    fn death(&self, index: u32) -> Option<&Death<Flat>> {
         self.deaths.get(index as usize)
     }
 
@@ -62,6 +73,7 @@ struct Supplied<'m> {
 
 impl Store for Supplied<'_> {
     type Row = Row;
+    const RECOVERS: bool = true;
 
     fn node(&self, index: u32) -> &Node {
         self.nodes.get(index as usize).unwrap_or(&Node::BLANK)
@@ -112,17 +124,8 @@ impl Store for Supplied<'_> {
         (self.watches.get(at)?.timeline == timeline).then_some(at)
     }
 
-    fn add_watch(&mut self, watch: Watch) {
-        self.watches.get_mut(watch.timeline.0 as usize).into_iter().for_each(|it| *it = watch);
-    }
-}
-
-#[cfg(feature = "std")]
-impl Drop for Supplied<'_> {
-    /// Frees the frontiers that outgrew their inline space.
-    fn drop(&mut self) {
-        (0..self.used).for_each(|index| drop(self.replace_death(index, Frontier::new())));
-    }
+    /// Each of the caller's timelines has one from the start, and the others have failed.
+    fn add_watch(&mut self, _watch: Watch) {}
 }
 
 /// Ranges of any size, each in the best of the few places that are nearest to it in size.
@@ -146,26 +149,30 @@ impl<'m, P: Platform> Heap<'m, P> {
         reservations: usize,
         metadata: &'m mut [MaybeUninit<u8>],
     ) -> Result<Self> {
-        arena.check()?;
-        if !(1..=1 << 29).contains(&reservations) {
-            return Err(Error::invalid("a heap serves from 1 to 2^29 reservations"));
+        let count = count_nodes(arena, reservations).map_err(Error::invalid)?;
+        let mut metadata = Metadata(metadata);
+        let deaths = metadata.array(count, |_| Death::new())?;
+        let cells = Slices { deaths, links: metadata.array(count, |_| AtomicU32::new(0))? };
+        let first = preset_nodes(arena.address, arena.size);
+        let nodes = metadata.array(count, |at| first.get(at).copied().unwrap_or(Node::BLANK))?;
+        let bins = metadata.array(HOLDERS, |at| preset_bins(Holder(at as u16), arena.size))?;
+        Ok(Self::over(arena, reservations, (nodes, bins, cells), P::Lock::default()))
+    }
+
+    const_fn! {
+        /// The nodes and bins have been preset for the arena.
+        pub(super) fn over(
+            arena: Arena,
+            reservations: usize,
+            (nodes, bins, cells): (&'m mut [Node], &'m mut [Bins<Row>], Slices<'m>),
+            lock: P::Lock,
+        ) -> Self {
+            let (used, scratch, watches) = (PRESET as u32, Node::BLANK, preset_watches());
+            let store = Supplied { nodes, used, scratch, bins, watches, cells };
+            let ranges = Ranges::preset(store, arena.alignment, arena.size);
+            let heap = pool::Heap::new(ranges, cells, reservations as u64, lock);
+            Self { heap, common: Common::new(arena) }
         }
-        let (count, mut metadata) = (nodes_for(reservations), Metadata(metadata));
-        let deaths = metadata.array(count, Death::default)?;
-        let cells = Slices { deaths, links: metadata.array(count, AtomicU32::default)? };
-        let store = Supplied {
-            nodes: metadata.array(count, || Node::BLANK)?,
-            used: SENTINELS as u32,
-            scratch: Node::BLANK,
-            bins: metadata.array(HOLDERS, Bins::default)?,
-            watches: [Watch::BLANK; TIMELINES],
-            cells,
-        };
-        let mut ranges = Ranges::new(store, arena.alignment, false);
-        (0..).map_while(super::timeline).for_each(|timeline| _ = ranges.watch_for(timeline));
-        ranges.add_slab(arena.address, arena.size, true);
-        let heap = pool::Heap::new(ranges, cells, reservations as u64);
-        Ok(Self { heap, common: Common::new(arena) })
     }
 
     /// Tries once, for a requester that is ordered after `requester`. It never waits for memory.
@@ -246,6 +253,11 @@ impl<'m, P: Platform> Heap<'m, P> {
         let mut survey = Survey::default();
         self.heap.survey(&self.common.timelines, &mut survey);
         survey
+    }
+
+    fn refile(&self) {
+        let progress = &self.common.timelines;
+        self.heap.with(progress, |ranges| ranges.recover(progress));
     }
 
     common_methods!();

@@ -13,7 +13,7 @@ pub struct Metadata<'m>(pub &'m mut [MaybeUninit<u8>]);
 
 impl<'m> Metadata<'m> {
     /// The values are never dropped.
-    pub fn array<T>(&mut self, count: usize, make: impl Fn() -> T) -> Result<&'m mut [T]> {
+    pub fn array<T>(&mut self, count: usize, make: impl Fn(usize) -> T) -> Result<&'m mut [T]> {
         let (bytes, rest) = core::mem::take(&mut self.0)
             .split_at_mut_checked(room_for::<T>(count))
             .ok_or(Error::invalid("the metadata is smaller than its size function says"))?;
@@ -23,7 +23,7 @@ impl<'m> Metadata<'m> {
         // each of which is written before the slice is made.
         unsafe {
             let first = bytes.as_mut_ptr().add(padding).cast::<T>();
-            (0..count).for_each(|at| first.add(at).write(make()));
+            (0..count).for_each(|at| first.add(at).write(make(at)));
             Ok(core::slice::from_raw_parts_mut(first, count))
         }
     }

@@ -20,6 +20,11 @@
 //! # Ok::<(), fencepool::Error>(())
 //! ```
 
+#[cfg(not(loom))]
+#[doc(hidden)]
+#[path = "statics.rs"]
+#[allow(missing_docs, missing_debug_implementations, clippy::new_without_default)]
+pub mod __private;
 mod fixed;
 mod heap;
 mod metadata;
@@ -27,8 +32,9 @@ mod metadata;
 pub use fixed::{Fixed, fixed_metadata_size};
 pub use heap::{Heap, heap_metadata_size};
 
-use crate::pool::{Outcomes, Survey, check_alignment};
+use crate::pool::{LARGEST_ALIGNMENT, Outcomes, Survey};
 use crate::range::LARGEST;
+use crate::sync::shim::{const_fn, repeat};
 use crate::timeline::Completed;
 use crate::{Deadline, Error, ErrorKind, Notification, Outcome, Platform, Point};
 use crate::{Request, Result, Stats, Timeline};
@@ -56,16 +62,16 @@ impl Arena {
         Self { address, size, alignment }
     }
 
-    fn check(self) -> Result<()> {
-        check_alignment(self.alignment)?;
+    const fn check(self) -> Result<(), &'static str> {
+        if !self.alignment.is_power_of_two() || self.alignment > LARGEST_ALIGNMENT {
+            return Err("the alignment is not a power of two from 1 to 2^30");
+        }
         if (self.address | self.size) & (self.alignment - 1) != 0 {
-            return Err(Error::invalid(
-                "the arena's address or size is not a multiple of its alignment",
-            ));
+            return Err("the arena's address or size is not a multiple of its alignment");
         }
         // The margin keeps every sum of an address, a size and an alignment from overflowing.
         if self.size == 0 || self.size > LARGEST || self.address > u64::MAX - 4 * LARGEST {
-            return Err(Error::invalid("the arena is empty, above 2^47 bytes, or too near 2^64"));
+            return Err("the arena is empty, above 2^47 bytes, or too near 2^64");
         }
         Ok(())
     }
@@ -82,9 +88,11 @@ struct Common<P> {
 }
 
 impl<P: Platform> Common<P> {
-    fn new(arena: Arena) -> Self {
-        let (timelines, notification, outcomes) = Default::default();
-        Self { arena, timelines, notification, outcomes }
+    const_fn! {
+        fn new(arena: Arena) -> Self {
+            let timelines = repeat!(Completed::new());
+            Self { arena, timelines, notification: Notification::new(), outcomes: Outcomes::new() }
+        }
     }
 
     fn complete(&self, point: Point) {
@@ -97,6 +105,14 @@ impl<P: Platform> Common<P> {
     fn fail(&self, timeline: Timeline) {
         if let Some(completed) = self.timelines.get(timeline.0 as usize) {
             completed.fail();
+            self.notification.signal();
+        }
+    }
+
+    fn recover(&self, point: Point, refile: impl FnOnce()) {
+        if let Some(completed) = self.timelines.get(point.timeline().0 as usize) {
+            completed.recover(point.epoch());
+            refile();
             self.notification.signal();
         }
     }
@@ -147,7 +163,7 @@ macro_rules! common_methods {
         }
 
         /// Reports that a timeline has reached `point`, and wakes blocked requests. It does not wait
-        /// or take a lock. A timeline never goes back, and one that has failed stays where it is.
+        /// or take a lock. It changes nothing if the timeline is past `point` already, or has failed.
         pub fn complete(&self, point: Point) {
             self.common.complete(point);
         }
@@ -155,6 +171,13 @@ macro_rules! common_methods {
         /// Reports that a timeline will get no further. Memory that waits for it is quarantined.
         pub fn fail(&self, timeline: Timeline) {
             self.common.fail(timeline);
+        }
+
+        /// Ends a timeline's failure, and reports that it has reached `point`. Call it once the
+        /// device has been reset, so that no work up to `point` will touch memory again. What that
+        /// work held in quarantine is free, and the timeline's later epochs can be used.
+        pub fn recover(&self, point: Point) {
+            self.common.recover(point, || self.refile());
         }
 
         /// Signalled by anything that could change the answer to a request.

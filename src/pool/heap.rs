@@ -5,43 +5,19 @@
 //! 1. The holder of its reservation, from the hand-out until it pushes the node on the inbox.
 //! 2. Otherwise, the holder of the lock. It learns of a push by emptying the inbox.
 
+use super::death::{Death, Stored};
 use super::stats::Survey;
 use crate::range::{Cursor, Ranges, Search, Store, Want, Work};
 use crate::sync::shim::Ordering::Relaxed;
-use crate::sync::shim::{AtomicU32, UnsafeCell};
+use crate::sync::shim::{AtomicU32, const_fn};
 use crate::sync::{Inbox, Lock, Locked};
 use crate::timeline::{Frontier, Progress, Reach};
 
-/// A node's death frontier, shared by the rules at the top of this file.
-#[derive(Debug, Default)]
-pub struct Death(UnsafeCell<Frontier>);
-
-// SAFETY: its methods make their callers answer for exclusive access.
-unsafe impl Sync for Death {}
-
-impl Death {
-    /// # Safety
-    ///
-    /// The caller has the only access.
-    #[inline]
-    pub unsafe fn read<R>(&self, read: impl FnOnce(&Frontier) -> R) -> R {
-        // SAFETY: nothing writes it meanwhile.
-        self.0.with_mut(|death| read(unsafe { &*death }))
-    }
-
-    /// # Safety
-    ///
-    /// The caller has the only access.
-    #[inline]
-    pub unsafe fn replace(&self, new: Frontier) -> Frontier {
-        // SAFETY: nothing else refers to it.
-        self.0.with_mut(|death| core::mem::replace(unsafe { &mut *death }, new))
-    }
-}
-
 /// The metadata that a release writes without the lock. It never moves.
 pub trait Cells {
-    fn death(&self, index: u32) -> Option<&Death>;
+    type Stored: Stored;
+
+    fn death(&self, index: u32) -> Option<&Death<Self::Stored>>;
     fn link(&self, index: u32) -> Option<&AtomicU32>;
 
     /// # Safety
@@ -93,15 +69,17 @@ pub struct Lookup<'a, P> {
 }
 
 impl<S: Store, C: Cells, L: Lock> Heap<S, C, L> {
-    pub fn new(ranges: Ranges<S>, cells: C, most_live: u64) -> Self {
-        let state = Locked::new(State {
-            ranges,
-            arrivals: 0,
-            backlog: 0,
-            #[cfg(feature = "std")]
-            contention: Default::default(),
-        });
-        Self { state, inbox: Inbox::default(), cells, most_live }
+    const_fn! {
+        pub fn new(ranges: Ranges<S>, cells: C, most_live: u64, lock: L) -> Self {
+            let state = Locked::new(lock, State {
+                ranges,
+                arrivals: 0,
+                backlog: 0,
+                #[cfg(feature = "std")]
+                contention: super::backed::Contention::NONE,
+            });
+            Self { state, inbox: Inbox::new(), cells, most_live }
+        }
     }
 
     /// The caller then signals the notification.

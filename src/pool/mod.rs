@@ -3,6 +3,7 @@
 
 #[cfg(feature = "std")]
 mod backed;
+mod death;
 mod fixed;
 mod heap;
 mod request;
@@ -11,8 +12,9 @@ mod stats;
 
 #[cfg(feature = "std")]
 pub use backed::*;
+pub use death::{Death, Flat};
 pub use fixed::{Block, Fixed, Taken, check_block, check_count};
-pub use heap::{Cells, Death, Heap, Lookup};
+pub use heap::{Cells, Heap, Lookup};
 pub use request::{DeviceWait, LARGEST_ALIGNMENT, Outcome, Request, Resume};
 pub use request::{check_alignment, classify};
 pub use reservation::{Reservation, Source};

@@ -4,8 +4,8 @@ use core::time::Duration;
 
 use super::Outcome;
 use crate::range::{Pending, Totals};
-use crate::sync::shim::AtomicU64;
 use crate::sync::shim::Ordering::Relaxed;
+use crate::sync::shim::{AtomicU64, const_fn, repeat};
 use crate::timeline::Frontier;
 use crate::{Properties, Shortage};
 
@@ -88,6 +88,13 @@ pub struct Outcomes {
 }
 
 impl Outcomes {
+    const_fn! {
+        pub fn new() -> Self {
+            let [fresh, needs_wait, exhausted, over_budget] = repeat!(AtomicU64::new(0));
+            Self { fresh, needs_wait, exhausted, over_budget }
+        }
+    }
+
     #[inline]
     pub fn count<T>(&self, outcome: Outcome<T>) -> Outcome<T> {
         let counter = match outcome {

@@ -23,12 +23,24 @@ impl<R: Copy + Default> Default for Bins<R> {
     }
 }
 
+impl<const STEPS: usize> Bins<[u32; STEPS]> {
+    pub(super) const EMPTY: Self = Self { rows: 0, steps: [0; ROWS], heads: [[NIL; STEPS]; ROWS] };
+
+    /// Bins with one node, of `size` bytes.
+    pub(super) const fn holding(index: u32, size: u64) -> Self {
+        let (mut bins, bin) = (Self::EMPTY, Self::bin_of(size));
+        bins.heads[bin / STRIDE % ROWS][bin % STEPS] = index;
+        bins.mark(bin);
+        bins
+    }
+}
+
 impl<R: AsRef<[u32]> + AsMut<[u32]>> Bins<R> {
     const STEPS: usize = size_of::<R>() / size_of::<u32>();
 
     /// Rounds down: a node is at least as large as the smallest size of its bin.
     #[inline(always)]
-    pub(super) fn bin_of(size: u64) -> usize {
+    pub(super) const fn bin_of(size: u64) -> usize {
         let row = (size | 1).ilog2();
         let step = (size << Self::STEPS.ilog2() >> row) as usize % Self::STEPS;
         row as usize * STRIDE + step
@@ -52,7 +64,7 @@ impl<R: AsRef<[u32]> + AsMut<[u32]>> Bins<R> {
     }
 
     #[inline(always)]
-    fn mark(&mut self, bin: usize) {
+    const fn mark(&mut self, bin: usize) {
         let row = bin / STRIDE % ROWS;
         self.steps[row] |= 1 << (bin % STRIDE);
         self.rows |= 1 << row;

@@ -30,6 +30,8 @@
 //! | `carve`, `release` | Cutting a reservation out of fragments, and filing one that comes back |
 //! | `extent`, `bins`, `watch` | The two indexes |
 //! | `pages`, `moves` | What to commit, to give back and to map elsewhere |
+//! | `quarantine` | What failed timelines may still touch |
+//! | `preset` | The first state of the static profile's heap |
 //! | `survey` | The accounts |
 #![forbid(unsafe_code)]
 
@@ -42,6 +44,8 @@ mod moves;
 mod node;
 #[cfg(feature = "std")]
 mod pages;
+mod preset;
+mod quarantine;
 mod release;
 mod resident;
 mod search;
@@ -60,6 +64,7 @@ pub use moves::Moving;
 pub use node::{Holder, Node};
 #[cfg(feature = "std")]
 pub use pages::{Plan, Span};
+pub use preset::{PRESET, Row, preset_bins, preset_nodes, preset_watches};
 pub use search::{Search, Want};
 pub use store::Store;
 pub use survey::Totals;

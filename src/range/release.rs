@@ -89,7 +89,7 @@ impl<S: Store> Ranges<S> {
         let size = self.size(index);
         if is_lost {
             self.counts.pending -= size;
-            return self.settle(index, State::Quarantined);
+            return self.quarantine(index, death);
         }
         if death.points().is_empty() {
             self.counts.complete(size);

@@ -6,6 +6,8 @@ use crate::timeline::{Frontier, Timeline};
 pub trait Store {
     /// The heads of the bins for one doubling of size: a power of two of them, up to 32.
     type Row: Copy + Default + AsRef<[u32]> + AsMut<[u32]>;
+    /// Whether a failed timeline can recover. Quarantining a range may then allocate.
+    const RECOVERS: bool = false;
 
     /// A store that must not panic gives a blank node for an index that it does not have.
     fn node(&self, index: u32) -> &Node;
@@ -14,8 +16,8 @@ pub trait Store {
     /// The index of a node that has never been used.
     fn add_node(&mut self) -> Option<u32>;
 
-    /// The death frontier of a wide fragment. It is empty for any other free node, and not this
-    /// layer's to touch for a live one.
+    /// The death frontier of a wide fragment. It is empty for any other fragment, and not this
+    /// layer's to touch for a live node.
     fn death<R>(&self, index: u32, read: impl FnOnce(&Frontier) -> R) -> R;
     fn replace_death(&mut self, index: u32, death: Frontier) -> Frontier;
 

@@ -38,6 +38,20 @@ pub struct Counts {
 }
 
 impl Counts {
+    pub const fn all_idle(idle: u64) -> Self {
+        Self {
+            handed_out: 0,
+            released: 0,
+            quarantined: 0,
+            pending: 0,
+            _apart: 0,
+            idle,
+            fresh: 0,
+            _further_apart: 0,
+            reserved: 0,
+        }
+    }
+
     #[inline(always)]
     pub fn reserve(&mut self, size: u64) {
         self.handed_out += 1;

@@ -140,6 +140,11 @@ impl<S: Store> Ranges<S> {
                 return None;
             }
             let next = self.node(index).next;
+            if [index, next].iter().all(|&at| self.node(at).state == State::Quarantined) {
+                let fused = self.fuse_quarantined(index);
+                self.merge_from = self.cursor(fused, 0);
+                return Some(true);
+            }
             let free = may_merge(self, index) && may_merge(self, next);
             if free && keep.contains(&self.start(index)) == keep.contains(&self.end(index)) {
                 let fused = self.fuse(index, next, progress);

@@ -5,13 +5,13 @@
 //! which fails only if another thread's succeeded: a stalled thread holds up nobody.
 
 use super::shim::Ordering::{Acquire, Relaxed, Release};
-use super::shim::{AtomicU32, AtomicU64};
+use super::shim::{AtomicU32, AtomicU64, const_fn};
 
 const INDEX_BITS: u32 = 24;
 const END: u32 = (1 << INDEX_BITS) - 1;
 
 #[derive(Debug)]
-pub struct FreeList {
+pub struct TaggedStack {
     /// Bits 0..24: the top index, or all ones. Bits 24..64: the tag, which counts pops. A thread is
     /// fooled only if it stalls within one operation for exactly a multiple of 2⁴⁰ pops of this
     /// list: three hours at 100 million a second.
@@ -44,13 +44,31 @@ fn index_in(word: u32) -> Option<u32> {
     Some(word & END).filter(|&index| index != END)
 }
 
-impl FreeList {
+const fn word_of(index: Option<u32>) -> u32 {
+    if let Some(index) = index { index } else { END }
+}
+
+impl TaggedStack {
     /// Indices are below this.
     pub const CAPACITY: u32 = END;
 
     /// An empty list whose tag starts at `tag`.
     pub fn with_tag(tag: u64) -> Self {
         Self { head: AtomicU64::new(tag << INDEX_BITS | u64::from(END)) }
+    }
+
+    const_fn! {
+        /// A list of the chain that starts at `top`.
+        pub fn starting_at(top: Option<u32>) -> Self {
+            Self { head: AtomicU64::new(word_of(top) as u64) }
+        }
+    }
+
+    const_fn! {
+        /// A link to the index `below`.
+        pub fn link(below: Option<u32>) -> AtomicU32 {
+            AtomicU32::new(word_of(below))
+        }
     }
 
     /// Looks without taking, so that nothing is hidden from other threads.
@@ -101,7 +119,7 @@ impl FreeList {
     }
 }
 
-impl Default for FreeList {
+impl Default for TaggedStack {
     fn default() -> Self {
         Self::with_tag(0)
     }

@@ -1,13 +1,19 @@
 //! A lock-free stack of indices that is emptied all at once, which needs no tag.
 
-use super::shim::AtomicU32;
 use super::shim::Ordering::{Acquire, Relaxed, Release};
+use super::shim::{AtomicU32, const_fn};
 
 /// Index 0 ends a chain, and is never pushed.
 #[derive(Debug, Default)]
 pub struct Inbox(AtomicU32);
 
 impl Inbox {
+    const_fn! {
+        pub fn new() -> Self {
+            Self(AtomicU32::new(0))
+        }
+    }
+
     pub fn push(&self, index: u32, link: &AtomicU32) {
         let mut head = self.0.load(Relaxed);
         loop {

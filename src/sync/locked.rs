@@ -4,7 +4,7 @@ use core::marker::PhantomData;
 use core::ptr::NonNull;
 
 use super::Lock;
-use super::shim::UnsafeCell;
+use super::shim::{UnsafeCell, const_fn};
 
 pub struct Locked<T, L> {
     lock: L,
@@ -15,8 +15,10 @@ pub struct Locked<T, L> {
 unsafe impl<T: Send, L: Lock> Sync for Locked<T, L> {}
 
 impl<T, L: Lock> Locked<T, L> {
-    pub fn new(value: T) -> Self {
-        Self { lock: L::default(), value: UnsafeCell::new(value) }
+    const_fn! {
+        pub fn new(lock: L, value: T) -> Self {
+            Self { lock, value: UnsafeCell::new(value) }
+        }
     }
 
     #[inline]

@@ -4,6 +4,7 @@
 pub mod dispatcher;
 mod free_list;
 mod inbox;
+mod indices;
 mod locked;
 mod notification;
 #[cfg(feature = "std")]
@@ -23,8 +24,9 @@ mod sleepers;
 #[cfg(all(test, feature = "std", not(loom)))]
 mod tests;
 
-pub use free_list::FreeList;
+pub use free_list::TaggedStack;
 pub use inbox::Inbox;
+pub use indices::FreeList;
 pub use locked::Locked;
 pub use notification::{Notification, Token};
 #[cfg(feature = "std")]

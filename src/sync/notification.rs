@@ -8,7 +8,7 @@ use core::fmt;
 use core::marker::PhantomData;
 
 use super::shim::Ordering::{Acquire, Relaxed, SeqCst};
-use super::shim::{AtomicU32, fence};
+use super::shim::{AtomicU32, const_fn, fence};
 use super::{Deadline, Platform};
 
 /// Lets threads sleep until something may have changed, with no lost wake-up.
@@ -52,16 +52,20 @@ pub struct Token<'a> {
 }
 
 impl<P: Platform> Notification<P> {
-    /// A notification with no observers.
-    pub fn new() -> Self {
-        Self::starting_at(0)
+    const_fn! {
+        /// A notification with no observers.
+        pub fn new() -> Self {
+            Self::starting_at(0)
+        }
     }
 
-    pub(crate) fn starting_at(signals: u32) -> Self {
-        Self {
-            signals: AtomicU32::new(signals),
-            observers: AtomicU32::new(0),
-            platform: PhantomData,
+    const_fn! {
+        pub(crate) fn starting_at(signals: u32) -> Self {
+            Self {
+                signals: AtomicU32::new(signals),
+                observers: AtomicU32::new(0),
+                platform: PhantomData,
+            }
         }
     }
 

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::shim::Ordering::{Acquire, Relaxed, Release};
-use super::shim::{AtomicBool, AtomicU32, back_off, futex};
+use super::shim::{AtomicBool, AtomicU32, back_off, const_fn, futex};
 use super::{Deadline, Lock, Platform};
 
 /// The operating system's clock, in nanoseconds, and its futex.
@@ -72,6 +72,13 @@ unsafe impl Lock for BackOffLock {
 }
 
 impl BackOffLock {
+    const_fn! {
+        /// A lock that nobody holds.
+        pub fn new() -> Self {
+            Self(AtomicBool::new(false))
+        }
+    }
+
     #[cold]
     fn contend(&self) {
         let mut round = 0u32;

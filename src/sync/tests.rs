@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::shim::AtomicU32;
 use super::shim::Ordering::Relaxed;
-use super::{Deadline, FreeList, Inbox, Notification, Os, Platform, Published, Segments, pin};
+use super::{Deadline, Inbox, Notification, Os, Platform, Published, Segments, TaggedStack, pin};
 
 const TAGS: u64 = 1 << 40;
 
@@ -12,7 +12,7 @@ const TAGS: u64 = 1 << 40;
 fn a_stale_top_is_refused_while_the_tag_wraps() {
     let links: [AtomicU32; 2] = Default::default();
     for start in [0, (1 << 8) - 2, (1 << 32) - 2, TAGS - 2] {
-        let list = FreeList::with_tag(start);
+        let list = TaggedStack::with_tag(start);
         (0..2).for_each(|index| list.push(index, &links[index as usize], |_| {}));
         let mut stale = Vec::new();
         for _ in 0..4 {
@@ -28,15 +28,15 @@ fn a_stale_top_is_refused_while_the_tag_wraps() {
 
 #[test]
 fn the_tag_has_forty_bits() {
-    let same = |bit: u32| FreeList::with_tag(1 << bit).top() == FreeList::default().top();
+    let same = |bit: u32| TaggedStack::with_tag(1 << bit).top() == TaggedStack::default().top();
     assert_eq!((0..64).find(|&bit| same(bit)), Some(TAGS.ilog2()));
 }
 
 #[test]
 fn the_highest_index_is_not_the_end_of_the_list() {
-    let (list, link) = (FreeList::with_tag(TAGS - 1), AtomicU32::default());
-    list.push(FreeList::CAPACITY - 1, &link, |below| assert_eq!(below, None));
-    assert_eq!(list.top().index(), Some(FreeList::CAPACITY - 1));
+    let (list, link) = (TaggedStack::with_tag(TAGS - 1), AtomicU32::default());
+    list.push(TaggedStack::CAPACITY - 1, &link, |below| assert_eq!(below, None));
+    assert_eq!(list.top().index(), Some(TaggedStack::CAPACITY - 1));
     assert!(list.try_pop(list.top(), &link) && list.top().index().is_none());
 }
 

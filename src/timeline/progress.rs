@@ -2,7 +2,7 @@
 
 use super::{Frontier, Point, Timeline};
 use crate::sync::shim::Ordering::{Acquire, Relaxed, Release};
-use crate::sync::shim::{AtomicBool, AtomicU64};
+use crate::sync::shim::{AtomicBool, AtomicU64, const_fn};
 
 /// One timeline's completed epoch, and whether it will ever grow again.
 #[derive(Debug, Default)]
@@ -12,6 +12,12 @@ pub struct Completed {
 }
 
 impl Completed {
+    const_fn! {
+        pub fn new() -> Self {
+            Self { epoch: AtomicU64::new(0), failed: AtomicBool::new(false) }
+        }
+    }
+
     #[inline]
     pub fn epoch(&self) -> u64 {
         // Acquire: pairs with `advance`, so the finished work happens before its memory's reuse.
@@ -37,6 +43,12 @@ impl Completed {
     pub fn fail(&self) {
         // Release: pairs with `has_failed`.
         self.failed.store(true, Release);
+    }
+
+    /// Ends a failure. Whoever sees that ahead of the new epoch only takes the work to be under way.
+    pub fn recover(&self, epoch: u64) {
+        self.failed.store(false, Relaxed);
+        self.advance(epoch);
     }
 }
 

@@ -28,5 +28,6 @@ mod safe_code;
 mod semaphore;
 mod simulated;
 mod slabs;
+mod statics;
 mod transient;
 mod waking;

@@ -6,16 +6,17 @@ use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32};
 
 use fencepool::{Deadline, Lock, Platform};
-use portable_atomic::AtomicU64;
 
-static TICKS: AtomicU64 = AtomicU64::new(0);
+const WATCHDOG: *mut u32 = 0x4000_8000 as *mut u32;
+
+static TICKS: AtomicU32 = AtomicU32::new(0);
 static ON_TICK: AtomicPtr<&(dyn Fn() + Sync)> = AtomicPtr::new(core::ptr::null_mut());
 
 #[used]
 #[unsafe(link_section = ".vectors")]
 static VECTORS: [extern "C" fn(); 15] = {
     let mut vectors = [fault as extern "C" fn(); 15];
-    (vectors[0], vectors[14]) = (reset, tick);
+    (vectors[0], vectors[1], vectors[14]) = (reset, bark, tick);
     vectors
 };
 
@@ -27,20 +28,39 @@ extern "C" fn reset() {
 }
 
 extern "C" fn start() {
-    let systick = 0xe000_e010 as *mut u32;
-    // SAFETY: these are SysTick's reload and control registers, which nothing else uses.
+    // SAFETY: these are the watchdog's load and control registers, which nothing else uses.
     unsafe {
-        systick.add(1).write_volatile(25_000);
-        systick.write_volatile(0b111);
+        WATCHDOG.write_volatile(1_000_000);
+        WATCHDOG.add(2).write_volatile(1);
     }
+    set_period(25_000);
     exit(crate::main());
+}
+
+/// Sets the cycles between the timer's interrupts, counted from now.
+pub fn set_period(cycles: u32) {
+    let systick = 0xe000_e010 as *mut u32;
+    // SAFETY: these are SysTick's reload, count and control registers, and the bit that clears its
+    // pending interrupt. Nothing else uses them.
+    unsafe {
+        systick.add(1).write_volatile(cycles);
+        systick.add(2).write_volatile(0);
+        systick.write_volatile(0b111);
+        (0xe000_ed04 as *mut u32).write_volatile(1 << 25);
+    }
 }
 
 extern "C" fn fault() {
     exit(Err(c"the processor faulted"));
 }
 
+extern "C" fn bark() {
+    exit(Err(c"an interrupt handler never returned"));
+}
+
 extern "C" fn tick() {
+    // SAFETY: a write to this register restarts the watchdog.
+    unsafe { WATCHDOG.add(3).write_volatile(1) };
     TICKS.fetch_add(1, Relaxed);
     // SAFETY: `with_interrupt` keeps it alive, and cannot go on while this handler runs.
     // Acquire: pairs with the first store there.
@@ -59,17 +79,29 @@ pub fn with_interrupt<R>(mut handler: &(dyn Fn() + Sync), body: impl FnOnce() ->
     result
 }
 
-/// Reports to the emulator or debugger, by semihosting.
-fn exit(result: Result<(), &CStr>) {
-    let call = |operation: u32, argument: usize| {
-        // SAFETY: both calls only read their argument.
-        unsafe { asm!("bkpt 0xab", inout("r0") operation => _, in("r1") argument) };
-    };
-    for text in [result.err().unwrap_or(c"every step passed"), c"\n"] {
-        call(0x04, text.as_ptr().expose_provenance());
+/// Calls the emulator or debugger, by semihosting.
+fn host(operation: u32, argument: usize) {
+    // SAFETY: the calls that this program makes only read their argument.
+    unsafe { asm!("bkpt 0xab", inout("r0") operation => _, in("r1") argument) };
+}
+
+pub fn print(text: &CStr) {
+    host(0x04, text.as_ptr().expose_provenance());
+}
+
+pub fn print_number(number: usize) {
+    if number >= 10 {
+        print_number(number / 10);
     }
+    let digit = b'0' + (number % 10) as u8;
+    host(0x03, (&raw const digit).expose_provenance());
+}
+
+pub fn exit(result: Result<(), &CStr>) -> ! {
+    print(result.err().unwrap_or(c"every step passed"));
+    print(c"\n");
     loop {
-        call(0x18, if result.is_ok() { 0x20026 } else { 0x20023 });
+        host(0x18, if result.is_ok() { 0x20026 } else { 0x20023 });
     }
 }
 
@@ -79,7 +111,7 @@ impl Platform for Board {
     type Lock = Flag;
 
     fn now() -> u64 {
-        TICKS.load(Relaxed)
+        TICKS.load(Relaxed).into()
     }
 
     /// Any interrupt ends the sleep, so the timer's does in time for the deadline.
@@ -99,9 +131,15 @@ impl Platform for Board {
     fn wake_all(_word: &AtomicU32) {}
 }
 
-/// Never contended: there is one thread, and handlers only release and report progress.
+/// Never contended: there is one thread, and handlers make no call that takes it.
 #[derive(Default)]
 pub struct Flag(AtomicBool);
+
+impl Flag {
+    pub const fn new() -> Self {
+        Self(AtomicBool::new(false))
+    }
+}
 
 // SAFETY: the swap admits one holder, and its Acquire pairs with the Release in `unlock`.
 unsafe impl Lock for Flag {

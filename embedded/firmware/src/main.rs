@@ -7,6 +7,8 @@
 #![no_main]
 
 mod board;
+mod interrupts;
+mod stack;
 
 use core::ffi::CStr;
 use core::hint::black_box as any;
@@ -21,7 +23,12 @@ fn panic(_: &core::panic::PanicInfo) -> ! {
     unsafe extern "C" {
         safe fn a_panic_path_is_left() -> !;
     }
-    a_panic_path_is_left()
+    // The locks of `portable-atomic` check each ordering at run time, which leaves a path.
+    if cfg!(feature = "single-core") {
+        a_panic_path_is_left()
+    } else {
+        board::exit(Err(c"a panic"))
+    }
 }
 
 const SIZE: u64 = 4096;
@@ -98,7 +105,9 @@ macro_rules! exercise {
         pool.fail(any(dma));
         pool.notification().signal();
         check(refusal(request) == Some(ErrorKind::Quarantined), c"lost memory was served")?;
-        check(any(pool.stats()).quarantined_bytes == SIZE, c"wrong accounts")
+        check(any(pool.stats()).quarantined_bytes == SIZE, c"wrong accounts")?;
+        pool.recover(any(dma.at(2)));
+        check(refusal(request).is_none(), c"memory stayed in quarantine after a reset")
     }};
 }
 
@@ -124,5 +133,8 @@ fn fixed() -> Step {
 fn main() -> Step {
     #[cfg(feature = "seeded-panic")]
     any(SIZE / any(1));
-    heap().and_then(|()| fixed())
+    heap()?;
+    fixed()?;
+    interrupts::race()?;
+    stack::report()
 }

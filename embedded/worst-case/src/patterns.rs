@@ -32,7 +32,7 @@ pub struct Run<'a> {
 type Pattern = (&'static str, Growth, fn(Run));
 
 pub const PATTERNS: [Pattern; 20] = [
-    ("heap `acquire`: best fit in 37 trees", Growth::Logarithmic, best_fit),
+    ("heap `acquire`: best fit among 37 doublings", Growth::Logarithmic, best_fit),
     ("heap `acquire`: every release still to file", Growth::Cappable, backlog),
     ("heap `acquire`: every range has just completed", Growth::Cappable, harvest),
     ("heap `acquire`: a run of every range", Growth::Cappable, long_run),

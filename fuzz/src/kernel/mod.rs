@@ -20,7 +20,7 @@ mod shim;
 
 use std::cell::RefCell;
 
-use free_list::FreeList;
+use free_list::TaggedStack;
 use inbox::Inbox;
 use notification::Notification;
 use platform::{Deadline, Platform};
@@ -46,7 +46,7 @@ pub fn free_list(input: &[u8]) {
     let link = |index: u32| &links[index as usize];
     // One tag is about to wrap.
     let (lists, inbox) =
-        ([FreeList::default(), FreeList::with_tag((1 << 40) - 3)], Inbox::default());
+        ([TaggedStack::default(), TaggedStack::with_tag((1 << 40) - 3)], Inbox::default());
     let plain: [RefCell<Vec<u32>>; 3] = Default::default();
     let push = |list: usize, index| {
         match lists.get(list) {

@@ -25,6 +25,8 @@ pub const MODELS: &[Model] = &[
     model!(heap_release_wakes).reaches(&["slept", "woke spuriously"]),
     model!(heap_completion_wakes).spurious_wakes(0).reaches(&["slept"]),
     model!(heap_failure_wakes).spurious_wakes(0).reaches(&["slept"]),
+    model!(heap_recovery_against_a_search).reaches(&["served", "quarantined"]),
+    model!(heap_recovery_wakes).spurious_wakes(0).reaches(&["slept"]),
     model!(heap_time_out_races_a_release).spurious_wakes(0).reaches(&["served", "timed out"]),
 ];
 
@@ -235,6 +237,26 @@ fn heap_failure_wakes() {
         pool.allocate(UNIT, ANYONE).unwrap().release(at(1));
         let (next, ()) = both(|| pool.allocate(UNIT, ANYONE), || pool.fail(at(1).timeline()));
         assert_eq!(next.unwrap_err().kind(), ErrorKind::Quarantined);
+    });
+}
+
+/// The search is the first to see the failure, and may quarantine the range as it ends.
+fn heap_recovery_against_a_search() {
+    on_heap(1, |pool, _| {
+        pool.allocate(UNIT, ANYONE).unwrap().release(at(1));
+        pool.fail(at(1).timeline());
+        let (first, ()) = both(|| pool.acquire(UNIT, ANYONE).is_ok(), || pool.recover(at(1)));
+        reach(if first { "served" } else { "quarantined" });
+        assert!(pool.acquire(UNIT, ANYONE).unwrap().ready().is_some());
+    });
+}
+
+fn heap_recovery_wakes() {
+    on_heap(2, |pool, _| {
+        let _held = pool.allocate(UNIT, ANYONE).unwrap();
+        pool.allocate(UNIT, ANYONE).unwrap().release(at(1));
+        pool.fail(at(1).timeline());
+        both(|| pool.allocate(UNIT, ANYONE).unwrap(), || pool.recover(at(1)));
     });
 }
 

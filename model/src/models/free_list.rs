@@ -2,7 +2,8 @@
 
 use std::sync::Mutex;
 
-use fencepool::internals::FreeList;
+use fencepool::FreeList;
+use fencepool::internals::TaggedStack;
 use fencepool::internals::shim::AtomicU32;
 
 use crate::harness::{Cell, Model, all_three, both, model, reach};
@@ -12,6 +13,8 @@ pub const MODELS: &[Model] = &[
     model!(aba).reaches(&["the same index was on top again"]),
     model!(aba_as_the_tag_wraps).reaches(&["the same index was on top again"]),
     model!(three_threads).preemptions(3).reaches(&["lost a race", "empty"]),
+    model!(two_pushes_of_one_index),
+    model!(a_pop_against_a_stale_link).reaches(&["lost a race"]),
 ];
 
 #[derive(Clone, Copy, Debug)]
@@ -22,7 +25,7 @@ enum Step {
 
 /// A free list, with memory that each index's owner writes, and a log of what took effect.
 struct Stack {
-    list: FreeList,
+    list: TaggedStack,
     links: Vec<AtomicU32>,
     memory: Vec<Cell>,
     /// loom switches threads only ahead of an atomic, so this is in the order of the last step of
@@ -33,7 +36,7 @@ struct Stack {
 impl Stack {
     fn new(count: u32, tag: u64) -> Self {
         let (links, memory) = (0..count).map(|_| Default::default()).unzip();
-        let stack = Self { list: FreeList::with_tag(tag), links, memory, log: Mutex::default() };
+        let stack = Self { list: TaggedStack::with_tag(tag), links, memory, log: Mutex::default() };
         (0..count).for_each(|index| stack.push(index));
         stack
     }
@@ -113,4 +116,25 @@ fn three_threads() {
     let stack = Stack::new(2, 0);
     let (kept, ..) = all_three(|| stack.pop(), || stack.cycle(), || stack.cycle());
     stack.check(kept.iter().count());
+}
+
+fn drained<const N: usize>(list: &FreeList<N>) -> Vec<usize> {
+    let mut all: Vec<_> = std::iter::from_fn(|| list.pop()).take(N + 1).collect();
+    all.sort_unstable();
+    all
+}
+
+fn two_pushes_of_one_index() {
+    let list = FreeList::<2>::new();
+    let index = list.pop().unwrap();
+    let (one, other) = both(|| list.push(index).is_ok(), || list.push(index).is_ok());
+    assert_ne!(one, other);
+    assert_eq!(drained(&list), [0, 1]);
+}
+
+/// The loser may read the mark that the winner leaves in the link.
+fn a_pop_against_a_stale_link() {
+    let list = FreeList::<2>::new();
+    let (kept, ()) = both(|| list.pop().unwrap(), || list.push(list.pop().unwrap()).unwrap());
+    assert_eq!(drained(&list), [1 - kept]);
 }

@@ -272,7 +272,7 @@ fn checked(policy: SlabPolicy) -> Result<SlabPolicy> {
 /// A fixed pool's metadata, and the distance between its blocks.
 fn blocks(size: u64, alignment: u64, count: u64) -> Result<(Box<[Block]>, u64)> {
     check_alignment(alignment)?;
-    check_count(count)?;
+    check_count(count).map_err(Error::invalid)?;
     let stride = size.checked_next_multiple_of(alignment.max(GRANULE));
     let stride = stride.filter(|stride| (1..=LARGEST).contains(&stride.saturating_mul(count)));
     let stride =

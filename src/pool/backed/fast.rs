@@ -33,11 +33,14 @@ impl Client {
 }
 
 /// How often queues have lately met at one heap's lock.
-#[derive(Default)]
 pub struct Contention {
     collisions: u32,
     /// The heap's count of hand-outs at the first of them.
     since: u64,
+}
+
+impl Contention {
+    pub const NONE: Self = Self { collisions: 0, since: 0 };
 }
 
 /// An index and its address. The index is one higher, which lets the two fit in registers.

@@ -12,6 +12,8 @@ use crate::timeline::{Frontier, Kind, Timeline};
 pub struct SharedCells(Arc<(Segments<Death>, Segments<AtomicU32>)>);
 
 impl Cells for SharedCells {
+    type Stored = Frontier;
+
     #[inline]
     fn death(&self, index: u32) -> Option<&Death> {
         self.0.0.get(index)

@@ -3,9 +3,10 @@
 //! Its owner (whoever popped it) writes it, and anyone may read it while it is on a stack. Such a
 //! reader trusts what it read only if the stack's head has not changed since.
 
-use crate::pool::heap::Death;
+use crate::pool::death::{Death, Stored};
+use crate::sync::TaggedStack;
 use crate::sync::shim::Ordering::{Acquire, Relaxed, Release};
-use crate::sync::shim::{AtomicBool, AtomicU32, AtomicU64};
+use crate::sync::shim::{AtomicBool, AtomicU32, AtomicU64, const_fn, repeat};
 use crate::timeline::{Frontier, Point, Timeline};
 
 /// The one or two timelines that a block is filed under.
@@ -52,10 +53,10 @@ impl Watch {
     }
 }
 
-/// On its own cache lines where there is `std`, since neighbours belong to different threads.
-#[derive(Debug, Default)]
-#[cfg_attr(feature = "std", repr(C, align(128)))]
-pub struct Block {
+#[repr(C)]
+pub struct Block<F: Stored = Frontier> {
+    /// In a backed pool it has cache lines of its own, since neighbours belong to different threads.
+    _alignment: [F::Alignment; 0],
     pub link: AtomicU32,
     /// Whether `more` is in use, for statistics, which cannot read that.
     wide: AtomicBool,
@@ -68,7 +69,7 @@ pub struct Block {
     /// `turns` when the memory was last committed.
     committed_at: AtomicU64,
     /// The whole frontier, if it has more than two points.
-    pub more: Death,
+    pub more: Death<F>,
 }
 
 // Release and Acquire here pair with each other: a reader that sees a later owner's value also sees
@@ -83,7 +84,24 @@ fn peek(cell: &AtomicU64) -> u64 {
     cell.load(Acquire)
 }
 
-impl Block {
+impl<F: Stored> Block<F> {
+    const_fn! {
+        /// A block of fresh memory that lies on the block `below`.
+        pub fn on(below: Option<u32>) -> Self {
+            Self {
+                _alignment: [],
+                link: TaggedStack::link(below),
+                wide: AtomicBool::new(false),
+                key: AtomicU64::new(Key::IDLE.0),
+                epochs: repeat!(AtomicU64::new(0)),
+                floor: repeat!(AtomicU64::new(0)),
+                turns: AtomicU64::new(0),
+                committed_at: AtomicU64::new(0),
+                more: Death::new(),
+            }
+        }
+    }
+
     #[inline]
     pub fn watch(&self) -> Watch {
         Key(peek(&self.key)).at([self.first_epoch(), peek(&self.epochs[1])])
@@ -154,5 +172,11 @@ impl Block {
         // SAFETY: only a block's owner touches `more`, and that is the caller.
         let more = unsafe { self.replace_more(Frontier::new()) };
         if more.points().is_empty() { self.watch().points().collect() } else { more }
+    }
+}
+
+impl Default for Block {
+    fn default() -> Self {
+        Self::on(None)
     }
 }

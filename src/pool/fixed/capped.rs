@@ -3,11 +3,14 @@
 //! It has no time to look for a block before it digs, so it trusts the floors. Those are exact for
 //! one timeline. For two, it may turn a stack over and find nothing.
 
+use core::ops::Deref;
+
 use super::block::Watch;
 use super::shelves::Shelf;
 use super::{Block, Fixed, Taken};
+use crate::pool::death::Stored;
 use crate::range::{Cursor, Work};
-use crate::sync::FreeList;
+use crate::sync::TaggedStack;
 use crate::timeline::Timeline;
 use crate::{Notification, Platform};
 
@@ -20,7 +23,7 @@ struct Digger<'a, R> {
 /// The work ran out.
 struct Spent;
 
-impl<B: AsRef<[Block]>> Fixed<B> {
+impl<F: Stored + 'static, B: Deref<Target = [Block<F>]>> Fixed<B> {
     /// Pops one block that is within `reach`, and at most `work` in all. Without a cursor it looks
     /// only at the top of each stack. `Err` says where to go on.
     pub fn take_capped<P: Platform>(
@@ -80,7 +83,7 @@ impl<B: AsRef<[Block]>> Fixed<B> {
                 } else if let Some(blocker) = Self::blocker(block, digger.reach) {
                     self.shelve(index, block, Watch([blocker, watch.0[0]]));
                 } else {
-                    FreeList::chain(&block.link, None);
+                    TaggedStack::chain(&block.link, None);
                     return Ok(Some(Taken(Some(index))));
                 }
                 digger.moved = true;

@@ -10,15 +10,17 @@ mod shelves;
 #[cfg(all(test, feature = "std", not(loom)))]
 mod tests;
 
-use core::ops::ControlFlow;
+use core::ops::{ControlFlow, Deref};
 
 pub use block::Block;
 use block::{Key, Watch};
 use shelves::{Shelf, Shelves};
 
 use super::stats::Survey;
+use crate::pool::death::Stored;
 use crate::range::{Claim, Pending, Totals};
-use crate::sync::FreeList;
+use crate::sync::TaggedStack;
+use crate::sync::shim::const_fn;
 use crate::timeline::{Frontier, Point, Progress, Timeline};
 use crate::{Error, Notification, Platform, Request, Result};
 
@@ -31,10 +33,10 @@ pub struct Fixed<B> {
 #[derive(Debug)]
 pub struct Taken(Option<u32>);
 
-pub fn check_count(count: u64) -> Result<()> {
-    match (1..FreeList::CAPACITY.into()).contains(&count) {
+pub const fn check_count(count: u64) -> Result<(), &'static str> {
+    match count != 0 && count < TaggedStack::CAPACITY as u64 {
         true => Ok(()),
-        false => Err(Error::invalid("a fixed pool has from 1 to 16,777,214 blocks")),
+        false => Err("a fixed pool has from 1 to 16,777,214 blocks"),
     }
 }
 
@@ -51,19 +53,26 @@ pub fn check_block(request: &Request, size: u64, alignment: u64) -> Result<()> {
     Ok(())
 }
 
-impl<B: AsRef<[Block]>> Fixed<B> {
+impl<F: Stored + 'static, B: Deref<Target = [Block<F>]>> Fixed<B> {
     /// The caller owns every block, until it calls [`stock`](Self::stock).
     pub fn new(blocks: B) -> Self {
-        Self { blocks, shelves: Shelves::default() }
+        Self { blocks, shelves: Shelves::new(None) }
+    }
+
+    const_fn! {
+        /// Every block is free, and lies on the next.
+        pub fn stocked(blocks: B) -> Self {
+            Self { blocks, shelves: Shelves::new(Some(0)) }
+        }
     }
 
     pub fn capacity(&self) -> u32 {
-        self.blocks.as_ref().len() as u32
+        self.blocks.len() as u32
     }
 
     #[inline]
-    fn block(&self, index: u32) -> Option<&Block> {
-        self.blocks.as_ref().get(index as usize)
+    fn block(&self, index: u32) -> Option<&Block<F>> {
+        self.blocks.get(index as usize)
     }
 
     /// Frees every block as fresh memory.
@@ -72,21 +81,11 @@ impl<B: AsRef<[Block]>> Fixed<B> {
     ///
     /// The caller owns them all.
     pub unsafe fn stock(&self) {
-        // SAFETY: the caller owns every block.
-        unsafe { self.forget_deaths() };
-        for (index, block) in self.blocks.as_ref().iter().enumerate().rev() {
-            block.refresh();
-            self.shelve(index as u32, block, Watch::IDLE);
-        }
-    }
-
-    /// # Safety
-    ///
-    /// The caller owns every block.
-    pub unsafe fn forget_deaths(&self) {
-        for block in self.blocks.as_ref() {
+        for (index, block) in self.blocks.iter().enumerate().rev() {
             // SAFETY: the caller owns this block, with all the others.
             unsafe { block.replace_more(Frontier::new()) };
+            block.refresh();
+            self.shelve(index as u32, block, Watch::IDLE);
         }
     }
 
@@ -126,13 +125,13 @@ impl<B: AsRef<[Block]>> Fixed<B> {
     }
 
     #[inline(always)]
-    fn shelve(&self, index: u32, block: &Block, watch: Watch) {
+    fn shelve(&self, index: u32, block: &Block<F>, watch: Watch) {
         block.set_watch(watch);
         self.push(&self.shelves.home(watch.key()).stacks[0], index, block, watch);
     }
 
     #[inline(always)]
-    fn push(&self, stack: &FreeList, index: u32, block: &Block, watch: Watch) {
+    fn push(&self, stack: &TaggedStack, index: u32, block: &Block<F>, watch: Watch) {
         stack.push(index, &block.link, |below| {
             let below = below.and_then(|below| self.block(below));
             block.set_floor(watch, below.map_or([u64::MAX; 2], Block::floor));
@@ -210,15 +209,15 @@ impl<B: AsRef<[Block]>> Fixed<B> {
                 }
                 return None;
             };
-            FreeList::chain(&block.link, taken.0.replace(index));
+            TaggedStack::chain(&block.link, taken.0.replace(index));
         }
         Some(taken)
     }
 
-    fn next(&self, taken: &mut Taken) -> Option<(u32, &Block)> {
+    fn next(&self, taken: &mut Taken) -> Option<(u32, &Block<F>)> {
         let index = taken.0?;
         let block = self.block(index)?;
-        taken.0 = FreeList::below(&block.link);
+        taken.0 = TaggedStack::below(&block.link);
         Some((index, block))
     }
 
@@ -232,7 +231,7 @@ impl<B: AsRef<[Block]>> Fixed<B> {
         Some(Claim { index, address: index.into(), birth, fresh })
     }
 
-    fn pop(&self, reach: &impl Fn(Timeline) -> u64, moved: &mut bool) -> Option<(u32, &Block)> {
+    fn pop(&self, reach: &impl Fn(Timeline) -> u64, moved: &mut bool) -> Option<(u32, &Block<F>)> {
         [false, true].into_iter().find_map(|dig| {
             self.shelves.all().find_map(|shelf| {
                 [1, 0].into_iter().find_map(|side| self.pop_from(shelf, side, dig, reach, moved))
@@ -247,7 +246,7 @@ impl<B: AsRef<[Block]>> Fixed<B> {
         dig: bool,
         reach: &impl Fn(Timeline) -> u64,
         moved: &mut bool,
-    ) -> Option<(u32, &Block)> {
+    ) -> Option<(u32, &Block<F>)> {
         let (stack, other) = (&shelf.stacks[side % 2], &shelf.stacks[(side + 1) % 2]);
         // How many blocks lie on top of one that is within reach.
         let mut cover = 0;
@@ -278,7 +277,7 @@ impl<B: AsRef<[Block]>> Fixed<B> {
     }
 
     /// A point out of reach that the watch of a popped block left out.
-    fn blocker(block: &Block, reach: &impl Fn(Timeline) -> u64) -> Option<Point> {
+    fn blocker(block: &Block<F>, reach: &impl Fn(Timeline) -> u64) -> Option<Point> {
         let beyond = |point: &Point| point.epoch() > reach(point.timeline());
         // SAFETY: the caller popped the block.
         unsafe { block.more.read(|more| more.points().iter().copied().find(beyond)) }
@@ -289,14 +288,14 @@ impl<B: AsRef<[Block]>> Fixed<B> {
     fn walk<R>(
         &self,
         shelf: &Shelf,
-        stack: &FreeList,
+        stack: &TaggedStack,
         mut visit: impl FnMut(u32, Watch, Watch) -> ControlFlow<Option<R>>,
     ) -> Option<R> {
         let mut top = stack.top();
         let (mut at, mut depth) = (top.index(), 0);
         while let Some(block) = at.and_then(|index| self.block(index)) {
             let (watch, floor) = (block.watch(), shelf.key().at(block.floor()));
-            let (below, now) = (FreeList::below(&block.link), stack.top());
+            let (below, now) = (TaggedStack::below(&block.link), stack.top());
             if now != top {
                 (top, at, depth) = (now, now.index(), 0);
             } else if let ControlFlow::Break(found) = visit(depth, watch, floor) {
@@ -311,7 +310,7 @@ impl<B: AsRef<[Block]>> Fixed<B> {
     fn depth(
         &self,
         shelf: &Shelf,
-        stack: &FreeList,
+        stack: &TaggedStack,
         reach: &impl Fn(Timeline) -> u64,
     ) -> Option<u32> {
         self.walk(shelf, stack, |depth, watch, floor| match watch.is_within(reach) {
@@ -321,7 +320,7 @@ impl<B: AsRef<[Block]>> Fixed<B> {
         })
     }
 
-    fn stacks(&self) -> impl Iterator<Item = (&Shelf, &FreeList)> {
+    fn stacks(&self) -> impl Iterator<Item = (&Shelf, &TaggedStack)> {
         self.shelves.all().flat_map(|shelf| shelf.stacks.iter().map(move |stack| (shelf, stack)))
     }
 
@@ -417,7 +416,7 @@ impl<B: AsRef<[Block]>> Fixed<B> {
         survey: &mut Survey,
     ) {
         let mut totals = Totals::default();
-        for block in self.blocks.as_ref() {
+        for block in self.blocks.iter() {
             let (turns, watch) = (block.turns(), block.watch());
             totals.handed_out += turns.div_ceil(2);
             if turns % 2 == 1 {

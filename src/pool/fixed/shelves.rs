@@ -1,9 +1,9 @@
 //! The stacks that free blocks lie on: a pair for each set of timelines.
 
 use super::block::Key;
-use crate::sync::FreeList;
+use crate::sync::TaggedStack;
 use crate::sync::shim::Ordering::{Acquire, Relaxed, Release};
-use crate::sync::shim::{AtomicU64, FULL_SIZE, Padded};
+use crate::sync::shim::{AtomicU64, FULL_SIZE, Padded, const_fn, repeat};
 
 /// Without `std` there are 64 keys in all.
 pub const SHELVES: usize = match (FULL_SIZE, cfg!(feature = "std")) {
@@ -18,16 +18,17 @@ pub const SHELVES: usize = match (FULL_SIZE, cfg!(feature = "std")) {
 pub struct Shelf {
     /// The key of every block here. It is set once; `IDLE` until then, and on the plain shelves.
     key: AtomicU64,
-    pub stacks: [FreeList; 2],
-}
-
-impl Default for Shelf {
-    fn default() -> Self {
-        Self { key: AtomicU64::new(Key::IDLE.0), stacks: Default::default() }
-    }
+    pub stacks: [TaggedStack; 2],
 }
 
 impl Shelf {
+    const_fn! {
+        fn starting_at(top: Option<u32>) -> Self {
+            let stacks = [TaggedStack::starting_at(top), TaggedStack::starting_at(None)];
+            Self { key: AtomicU64::new(Key::IDLE.0), stacks }
+        }
+    }
+
     #[inline]
     pub fn key(&self) -> Key {
         // Acquire: pairs with the claim in `Shelves::claim`, for the shelf's bit.
@@ -46,17 +47,6 @@ pub struct Shelves {
     mixed: Shelf,
 }
 
-impl Default for Shelves {
-    fn default() -> Self {
-        Self {
-            keyed: core::array::from_fn(|_| Padded::default()),
-            in_use: Default::default(),
-            idle: Padded::default(),
-            mixed: Shelf::default(),
-        }
-    }
-}
-
 /// Timelines are numbered from 0 up, so the keys of one timeline seldom collide.
 #[inline(always)]
 pub fn first_probe(key: Key) -> usize {
@@ -69,6 +59,18 @@ fn probes(key: Key) -> impl Iterator<Item = usize> {
 }
 
 impl Shelves {
+    const_fn! {
+        /// Empty, but for the chain of idle blocks from `idle` down.
+        pub fn new(idle: Option<u32>) -> Self {
+            Self {
+                keyed: repeat!(Padded(Shelf::starting_at(None))),
+                in_use: repeat!(AtomicU64::new(0)),
+                idle: Padded(Shelf::starting_at(idle)),
+                mixed: Shelf::starting_at(None),
+            }
+        }
+    }
+
     /// `key` is not `IDLE`.
     #[inline(always)]
     pub fn find(&self, key: Key) -> Option<&Shelf> {

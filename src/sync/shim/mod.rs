@@ -19,6 +19,29 @@ pub use real::*;
 #[cfg(shuttle)]
 pub use scheduled::*;
 
+/// Declares a function that is `const`, except under loom, whose atomics belong to one execution.
+macro_rules! const_fn {
+    ($(#[$attribute:meta])* $visibility:vis fn $($rest:tt)*) => {
+        #[cfg(not(loom))]
+        $(#[$attribute])* $visibility const fn $($rest)*
+        #[cfg(loom)]
+        $(#[$attribute])* $visibility fn $($rest)*
+    };
+}
+pub(crate) use const_fn;
+
+/// An array of what such a function gives.
+macro_rules! repeat {
+    ($value:expr) => {{
+        #[cfg(not(loom))]
+        let array = [const { $value }; _];
+        #[cfg(loom)]
+        let array = core::array::from_fn(|_| $value);
+        array
+    }};
+}
+pub(crate) use repeat;
+
 /// Keeps a value off its neighbours' cache lines. Small targets have no cache worth the space.
 #[derive(Debug, Default)]
 #[cfg_attr(feature = "std", repr(align(128)))]

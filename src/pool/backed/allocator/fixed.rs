@@ -72,7 +72,7 @@ impl Fixed {
     /// The ledger's holder is about to take every block.
     fn begin_unstocking(&self) {
         self.stockings.fetch_add(1, Relaxed);
-        // Release: pairs with `FreeList::top`, so a search that misses a block sees this count.
+        // Release: pairs with `TaggedStack::top`, so a search that misses a block sees this count.
         fence(Release);
     }
 }

@@ -19,7 +19,12 @@ pub type Heap = pool::Heap<Growing, SharedCells, <Os as Platform>::Lock>;
 impl Heap {
     pub fn growing(by_age: bool) -> Self {
         let cells = SharedCells::default();
-        Self::new(Ranges::new(Growing::new(cells.clone()), GRANULE, by_age), cells, u64::MAX)
+        Self::new(
+            Ranges::new(Growing::new(cells.clone()), GRANULE, by_age),
+            cells,
+            u64::MAX,
+            Default::default(),
+        )
     }
 
     fn grow_by_slab(&self, backing: &Backing, ledger: &mut Ledger, demand: &Demand<'_>) -> Growth {

@@ -31,6 +31,7 @@ pub(super) struct ThreadState {
 
 #[derive(Default)]
 pub(super) struct Execution {
+    is_run: bool,
     report: Report,
     running: usize,
     numbered: usize,
@@ -51,6 +52,21 @@ loom::thread_local!(static NUMBER: usize = with(|all| {
     all.numbered += 1;
     all.numbered - 1
 }));
+
+/// Sets an execution up for a user's own `loom::model`, which does not go through [`run`]. The first
+/// word that it makes calls this, ahead of any thread that could share one. Its threads are not
+/// counted, so none is taken to be alone.
+pub(super) fn begin_unless_run() {
+    loom::lazy_static! {
+        static ref BEGUN: () = {
+            let clock = Some(Rc::new(AtomicU64::new(0)));
+            drop(with(|all| std::mem::replace(all, Execution { clock, running: 2, ..Execution::default() })));
+        };
+    }
+    if !with(|all| all.is_run) {
+        *BEGUN
+    }
+}
 
 /// `access` must not reach a point where loom switches threads.
 pub(super) fn with<R>(access: impl FnOnce(&mut Execution) -> R) -> R {
@@ -78,7 +94,9 @@ pub(super) fn is_alone() -> bool {
 pub fn run(spurious_wakes: u32, model: fn()) -> Report {
     let coins: Vec<_> = (0..COINS).map(|_| AtomicBool::new(false)).collect();
     let (clock, referee) = (Some(Rc::new(AtomicU64::new(0))), Some(thread::current()));
-    with(|all| *all = Execution { clock, referee, spurious_wakes, ..Execution::default() });
+    with(|all| {
+        *all = Execution { is_run: true, clock, referee, spurious_wakes, ..Execution::default() }
+    });
     loom::stop_exploring();
     spawn(model);
     coins.iter().for_each(|coin| coin.store(true, Relaxed));

@@ -43,6 +43,7 @@ fn touch(witness: &Condvar) {
 impl Word {
     #[track_caller]
     pub fn new(value: u64) -> Self {
+        execution::begin_unless_run();
         Self { value: AtomicU64::new(value), others: Mutex::default() }
     }
 

@@ -16,8 +16,9 @@ pub struct UnsafeCell<T> {
 }
 
 impl<T> UnsafeCell<T> {
-    pub fn new(value: T) -> Self {
-        Self { value: value.into(), is_in_use: false.into() }
+    pub const fn new(value: T) -> Self {
+        let is_in_use = core::sync::atomic::AtomicBool::new(false);
+        Self { value: core::cell::UnsafeCell::new(value), is_in_use }
     }
 
     pub fn with_mut<R>(&self, access: impl FnOnce(*mut T) -> R) -> R {
