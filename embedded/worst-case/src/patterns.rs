@@ -39,7 +39,7 @@ pub const PATTERNS: [Pattern; 20] = [
     ("heap `acquire`: every hole too small", Growth::Cappable, small_holes),
     ("heap `acquire`: every range waits for 8 timelines", Growth::Cappable, wide_frontiers),
     ("heap `acquire`: two timelines in opposite orders", Growth::Cappable, crossed),
-    ("heap `acquire`: out of metadata", Growth::Cappable, thrift),
+    ("heap `acquire`: out of metadata", Growth::Cappable, out_of_metadata),
     ("heap `allocate`: times out, every hole too small", Growth::Linear, heap_time_out),
     ("heap `stats`: every release still to file", Growth::Linear, heap_stats),
     ("heap `release`: 8 timelines", Growth::Constant, heap_release),
@@ -187,7 +187,7 @@ fn crossed(run: Run) {
 }
 
 /// The only neighbours that can be merged, to free a node, are at the far end of the heap.
-fn thrift(mut run: Run) {
+fn out_of_metadata(mut run: Run) {
     let mut metadata = Vec::new();
     let (holes, nobody) = (run.ranges - 1, Frontier::new());
     let pool = run.heap(2 * holes + 32, &mut metadata);
