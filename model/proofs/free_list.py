@@ -104,25 +104,25 @@ def push(s: State, line: int) -> Term:
     return t
 
 
-@proof.step(f"{FILE} FreeList::push")
+@proof.step(f"{FILE} TaggedStack::push")
 def begin_push(s: State) -> None:
     t, i = push(s, IDLE), s.any(Index)
     s.require(s.holds[t, i])
     s.list[t], s.pushing[t] = s.any(List), i
 
 
-@proof.step(f"{FILE} FreeList::push", f"{FILE} FreeList::top")
+@proof.step(f"{FILE} TaggedStack::push", f"{FILE} TaggedStack::top")
 def push_top(s: State) -> None:
     read_head(s, push(s, PUSH_TOP))
 
 
-@proof.step(f"{FILE} FreeList::push", f"{FILE} FreeList::chain")
+@proof.step(f"{FILE} TaggedStack::push", f"{FILE} TaggedStack::chain")
 def push_link(s: State) -> None:
     t = push(s, PUSH_LINK)
     s.link[s.pushing[t]] = s.seen_top[t]
 
 
-@proof.step(f"{FILE} FreeList::push", f"{FILE} Top::pushed")
+@proof.step(f"{FILE} TaggedStack::push", f"{FILE} Top::pushed")
 def push_swap(s: State) -> None:
     t = push(s, PUSH_SWAP)
     i, q = s.pushing[t], s.list[t]
@@ -132,7 +132,7 @@ def push_swap(s: State) -> None:
     s.home[i], s.height[i] = If(wins, q, s.home[i]), If(wins, s.size[q], s.height[i])
 
 
-@proof.step(f"{FILE} FreeList::top", f"{FILE} Top::index")
+@proof.step(f"{FILE} TaggedStack::top", f"{FILE} Top::index")
 def pop_top(s: State) -> None:
     t = s.any(Thread)
     s.require(s.line[t] == IDLE)
@@ -147,14 +147,14 @@ def give_up(s: State) -> None:
     s.move(s.line, s.any(Thread), POP_LINK, (POP_LINK, IDLE))
 
 
-@proof.step(f"{FILE} FreeList::try_pop")
+@proof.step(f"{FILE} TaggedStack::try_pop")
 def pop_link(s: State) -> None:
     t = s.any(Thread)
     s.move(s.line, t, POP_LINK, (POP_LINK, POP_SWAP))
     s.next[t] = s.link[s.seen_top[t]]
 
 
-@proof.step(f"{FILE} FreeList::try_pop", f"{FILE} Top::popped")
+@proof.step(f"{FILE} TaggedStack::try_pop", f"{FILE} Top::popped")
 def pop_swap(s: State) -> None:
     t = s.any(Thread)
     s.move(s.line, t, POP_SWAP, (POP_SWAP, IDLE))
@@ -164,7 +164,7 @@ def pop_swap(s: State) -> None:
     s.owner[i], s.height[i] = If(wins, t, s.owner[i]), If(wins, 0, s.height[i])
 
 
-@proof.step(f"{FILE} FreeList::chain")
+@proof.step(f"{FILE} TaggedStack::chain")
 def chain(s: State) -> None:
     """An owner puts a link to its own use, while a stalled pop may still read it."""
     t, i = s.any(Thread), s.any(Index)

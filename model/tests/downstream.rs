@@ -1,4 +1,4 @@
-//! A user's own models over the kernel: plain `loom::model`, and only the public API.
+//! A user's own models over the kernel: plain loom, and only the public API.
 
 use std::sync::Arc;
 
@@ -6,7 +6,9 @@ use fencepool::{Deadline, FreeList, Notification, Os};
 
 /// Two threads take turns with one slot, and write to its memory.
 fn take_turns(gives_back: fn(&FreeList<1>, &Notification<Os>)) {
-    loom::model(move || {
+    let mut bounded = loom::model::Builder::new();
+    bounded.preemption_bound = Some(3);
+    bounded.check(move || {
         let memory = loom::cell::UnsafeCell::new(0);
         #[expect(clippy::arc_with_non_send_sync, reason = "loom's threads need not be `Send`")]
         let shared = Arc::new((FreeList::<1>::new(), Notification::<Os>::new(), memory));

@@ -21,7 +21,7 @@ pub(super) const fn count_blocks(arena: Arena, block_size: u64) -> Result<usize,
     if let Err(cause) = arena.check() {
         return Err(cause);
     }
-    let count = if block_size == 0 { 0 } else { arena.size / block_size };
+    let count = if let Some(count) = arena.size.checked_div(block_size) { count } else { 0 };
     if count * block_size != arena.size || block_size & (arena.alignment - 1) != 0 {
         return Err("the arena is not a whole number of aligned blocks");
     }

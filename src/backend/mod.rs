@@ -1,7 +1,8 @@
 //! What a pool needs from a driver, and the drivers that ship with the crate.
 //!
 //! A backend is thin. It obtains [`Memory`], and it orders work with a [`Stream`] and its
-//! [`Marker`]s. Every policy (reuse, budget, rollback, recycling) lives above it.
+//! [`Marker`]s. Reuse and the budget are decided above it. The GPU backends keep what is particular
+//! to a driver: their caches of events, the polling of streams, and the rules of a capture.
 
 #[cfg(feature = "cuda")]
 pub mod cuda;

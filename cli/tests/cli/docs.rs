@@ -75,5 +75,6 @@ fn the_replays_of_the_readme_and_the_performance_page_succeed() {
         let replays = lines.filter_map(|line| line.strip_prefix("cargo run --release -- "));
         let tables: String = replays.map(|arguments| folder.succeeds(arguments)).collect();
         assert!(tables.contains("peak committed"));
+        assert!(blocks(&page, "text").all(|shown| tables.starts_with(shown)), "{tables}");
     }
 }

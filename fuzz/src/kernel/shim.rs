@@ -50,3 +50,11 @@ impl AtomicU32 {
         self.update(|old| old.wrapping_sub(less))
     }
 }
+
+/// The kernel's constructors need not be `const` here.
+macro_rules! const_fn {
+    ($function:item) => {
+        $function
+    };
+}
+pub(crate) use const_fn;

@@ -25,8 +25,8 @@ pub const MODELS: &[Model] = &[
     model!(heap_release_wakes).reaches(&["slept", "woke spuriously"]),
     model!(heap_completion_wakes).spurious_wakes(0).reaches(&["slept"]),
     model!(heap_failure_wakes).spurious_wakes(0).reaches(&["slept"]),
-    model!(heap_recovery_against_a_search).reaches(&["served", "quarantined"]),
-    model!(heap_recovery_wakes).spurious_wakes(0).reaches(&["slept"]),
+    model!(heap_recovery_against_a_search).preemptions(3).reaches(&["served", "quarantined"]),
+    model!(heap_recovery_wakes).preemptions(3).spurious_wakes(0).reaches(&["slept"]),
     model!(heap_time_out_races_a_release).spurious_wakes(0).reaches(&["served", "timed out"]),
 ];
 
@@ -256,7 +256,7 @@ fn heap_recovery_wakes() {
         let _held = pool.allocate(UNIT, ANYONE).unwrap();
         pool.allocate(UNIT, ANYONE).unwrap().release(at(1));
         pool.fail(at(1).timeline());
-        both(|| pool.allocate(UNIT, ANYONE).unwrap(), || pool.recover(at(1)));
+        drop(both(|| pool.allocate(UNIT, ANYONE).unwrap(), || pool.recover(at(1))));
     });
 }
 

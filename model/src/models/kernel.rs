@@ -59,14 +59,14 @@ fn inbox_with_two_pushers() {
 type Counter = Locked<u32, <Os as Platform>::Lock>;
 
 fn the_lock_has_one_holder() {
-    let counter = Counter::new(0);
+    let counter = Counter::new(Default::default(), 0);
     let add = || counter.lock().with(|count| *count += 1);
     both(add, add);
     assert_eq!(counter.lock().with(|count| *count), 2);
 }
 
 fn try_lock_never_waits() {
-    let counter = Counter::new(0);
+    let counter = Counter::new(Default::default(), 0);
     let try_add = || counter.try_lock().map(|mut held| held.with(|count| *count += 1)).is_some();
     let (added, ()) = both(try_add, || counter.lock().with(|count| *count += 1));
     reach(if added { "free" } else { "busy" });

@@ -31,7 +31,7 @@ fn released(count: u32, death: impl Fn(u32) -> (u32, u64)) -> Fixed<Vec<Block>> 
 
 #[test]
 fn each_key_has_a_shelf_of_its_own_until_the_table_is_full() {
-    let shelves = Box::<Shelves>::default();
+    let shelves = Box::new(Shelves::new(None));
     // These all start their search at one place.
     let key = |number: usize| Key::new(Timeline((5 + number * SHELVES) as u32), Timeline::NONE);
     for key in (0..SHELVES).map(key) {
