@@ -14,10 +14,10 @@ if [ ! -x fencepool-gpu ]; then
     exit 2
 fi
 
-traces=traces churn=5000 growth=10240 quick=()
+traces=traces churn=5000 growth=10240 sleep=1024 quick=()
 if [ $# -eq 2 ]; then
     # For the stand-in drivers, which fill and copy on a CPU that may be busy.
-    traces=traces/quick churn=500 growth=64 quick=(--quick)
+    traces=traces/quick churn=500 growth=64 sleep=8 quick=(--quick)
 fi
 
 # Each step is a process of its own, so that a hang or a fault of the device stays with it. A limit
@@ -50,6 +50,7 @@ if [ "$backend" = cuda ]; then
     step "growth" 120 ./fencepool-gpu growth "$growth"
     step "moving pages" 60 ./fencepool-gpu moves
     step "a buffer that grows" 60 ./fencepool-gpu growable
+    step "sleep and wake" 120 ./fencepool-gpu sleep "$sleep"
     step "out of memory" 120 ./fencepool-gpu full
     step "benchmark of a churn" 180 ./fencepool-gpu churn "$churn"
     for trace in "$traces"/*.csv; do

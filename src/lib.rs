@@ -32,7 +32,9 @@ pub use timeline::{Frontier, Point, Timeline};
 #[cfg(feature = "std")]
 pub use {
     buffer::{Buffer, Growable, Handle, Resolved},
-    pool::{Device, Footprint, Member, MemberStats, Pool, PoolBuilder, Recording, SlabPolicy},
+    pool::{
+        Contents, Device, Footprint, Member, MemberStats, Pool, PoolBuilder, Recording, SlabPolicy,
+    },
     queue::{Enqueue, Event, Queue},
     sync::Os,
     timeline::semaphore::{Callback, Compatibility, Semaphore, Timepoint, Timepoints, Wait},

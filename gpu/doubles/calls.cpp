@@ -32,6 +32,7 @@ std::map<std::string, uint64_t> default_settings() {
   return {{"capacity", uint64_t{16} << 30},
           {"pages", 1},
           {"ranges", 1},
+          {"stale_pages", 0},
           {"peers", 1},
           {"rdma", 1},
           {"hardware_queues", connections ? strtoull(connections, nullptr, 10) : 8},

@@ -162,6 +162,7 @@ hipError_t hipMemUnmap(void* at, size_t size) ON_DEVICE(unmap(call, {address(at)
 hipError_t hipStreamCreateWithFlags(hipStream_t* stream, unsigned flags)
   ON_DEVICE(*stream = hipStream_t(create_stream(call, !(flags & hipStreamNonBlocking))))
 hipError_t hipStreamDestroy(hipStream_t stream) ON_DEVICE(destroy_stream(call, stream))
+hipError_t hipStreamSynchronize(hipStream_t stream) ON_DEVICE(synchronize_stream(call, stream))
 hipError_t hipStreamWaitEvent(hipStream_t stream, hipEvent_t event, unsigned flags)
   ON_DEVICE(call.require(flags == 0, "the flags are not 0"); wait(call, stream, event))
 hipError_t hipStreamWaitValue64(hipStream_t stream, void* at, uint64_t value, unsigned flags,

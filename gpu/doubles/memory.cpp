@@ -186,6 +186,11 @@ uint64_t create_physical(Call& call, size_t size, int device, bool rdma) {
   check_room(device, size);
   charge(device, size);
   state().physical[state().next_id] = Physical{size, device, offset, rdma};
+  // No header says that a new page is cleared.
+  const uint32_t stale = 0xdeadbeef;
+  if (state().settings["stale_pages"] && pwrite(page_file(), &stale, sizeof stale, offset) < 0) {
+    refuse(kOutOfMemory);
+  }
   offset += size;
   state().modelled_ns += kCreateNs;
   return state().next_id++;

@@ -9,6 +9,7 @@ mod holds;
 mod kernels;
 mod memory;
 mod race;
+mod sleep;
 
 use std::process::ExitCode;
 use std::time::Duration;
@@ -25,7 +26,7 @@ const USAGE: &str = "\
 usage: fencepool-gpu conformance|holds cuda|hip
        fencepool-gpu contracts|race|graphs|moves|growable|full
        fencepool-gpu waits [--quick]
-       fencepool-gpu growth MIB
+       fencepool-gpu growth|sleep MIB
        fencepool-gpu churn STEPS
        fencepool-gpu trace FILE";
 
@@ -88,6 +89,7 @@ fn main() -> ExitCode {
         ["growth", mib] => memory::growth(mib),
         ["moves"] => memory::moves(),
         ["growable"] => growable::run(),
+        ["sleep", mib] => sleep::run(mib),
         ["full"] => memory::full(),
         ["churn", steps] => bench::churn(steps),
         ["trace", file] => bench::trace(file),

@@ -285,6 +285,48 @@ pub unsafe trait Memory: Debug + Send + Sync + 'static {
         Err(no_pages())
     }
 
+    /// Whether [`save`](Self::save) and [`restore`](Self::restore) work. The pool may then call
+    /// [`decommit`](Self::decommit) again for a page after an error.
+    fn can_sleep(&self) -> bool {
+        false
+    }
+
+    /// Copies the `size` bytes from `offset` on to the host, and returns when it has them. Memory
+    /// that has no bytes, such as a simulator's, returns none.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::OutOfMemory`] if the host has no room, or whatever the driver reports.
+    ///
+    /// # Safety
+    ///
+    /// They are whole committed pages of a range from this object, and nothing touches them.
+    unsafe fn save(&self, range: &Slab, offset: u64, size: u64) -> Result<Vec<u8>> {
+        let _ = (range, offset, size);
+        Err(NO_SLEEP)
+    }
+
+    /// Sets the `size` bytes from `offset` on to `saved`, or else to 0, and returns when that is done.
+    ///
+    /// # Errors
+    ///
+    /// Whatever the driver reports. The bytes may then be anything.
+    ///
+    /// # Safety
+    ///
+    /// They are whole pages of a range from this object, which nothing has touched since they were
+    /// committed. `saved` has `size` bytes.
+    unsafe fn restore(
+        &self,
+        range: &Slab,
+        offset: u64,
+        size: u64,
+        saved: Option<&[u8]>,
+    ) -> Result<()> {
+        let _ = (range, offset, size, saved);
+        Err(NO_SLEEP)
+    }
+
     /// Lets work on another device touch all that this object has obtained, and obtains later.
     ///
     /// # Errors
@@ -317,6 +359,16 @@ pub unsafe trait Memory: Debug + Send + Sync + 'static {
         let _ = address;
         Err(Error::fixed(ErrorKind::Unsupported, "this memory has no free by address"))
     }
+}
+
+const NO_SLEEP: Error = Error::fixed(ErrorKind::Unsupported, "this memory cannot sleep");
+
+/// An empty vector with room for what [`Memory::save`] returns.
+#[cfg(any(unix, feature = "cuda", feature = "hip"))]
+pub(super) fn room_to_save(size: u64) -> Result<Vec<u8>> {
+    let (mut room, text) = (Vec::new(), "the host has no room for the contents of a pool");
+    let reserved = room.try_reserve_exact(size.try_into().unwrap_or(usize::MAX));
+    reserved.map(|()| room).map_err(|_| Error::fixed(ErrorKind::OutOfMemory, text))
 }
 
 pub(super) fn no_pages() -> Error {

@@ -10,14 +10,18 @@ use std::ptr::NonNull;
 use super::shared::Uses;
 use super::{Buffer, Handle, Shared};
 use crate::backend::Slab;
+use crate::pool::Visit;
 use crate::timeline::Table;
 use crate::{Access, Deadline, Error, ErrorKind, Result};
 
-struct Borrow<'a>(&'a Shared);
+struct Borrow<'a> {
+    shared: &'a Shared,
+    _visit: Option<Visit<'a>>,
+}
 
 impl Drop for Borrow<'_> {
     fn drop(&mut self) {
-        self.0.uses().borrowed = false;
+        self.shared.uses().borrowed = false;
     }
 }
 
@@ -77,9 +81,9 @@ impl Buffer {
     /// # Errors
     ///
     /// [`Unsupported`](ErrorKind::Unsupported) if the CPU cannot see this memory.
-    /// [`Invalid`](ErrorKind::Invalid) if any bytes of the allocation are lent already, or its
-    /// [`access`](Self::access) is restricted. [`TimedOut`](ErrorKind::TimedOut), or the error of a
-    /// queue that has failed.
+    /// [`Invalid`](ErrorKind::Invalid) if any bytes of the allocation are lent already, its
+    /// [`access`](Self::access) is restricted, or its pool sleeps. [`TimedOut`](ErrorKind::TimedOut),
+    /// or the error of a queue that has failed.
     pub fn with_bytes<R>(
         &self,
         deadline: Deadline,
@@ -103,12 +107,13 @@ impl Buffer {
 
     fn borrow(&self, access: Access, deadline: Deadline) -> Result<(NonNull<[u8]>, Borrow<'_>)> {
         let (bytes, shared) = (self.bytes()?, &***self.shared());
+        let _visit = shared.door().map(|door| door.enter()).transpose()?;
         let mut uses = shared.uses();
         uses.admit(access)?;
         uses.borrowed = true;
         let touched = shared.touched(&uses);
         drop(uses);
-        let borrow = Borrow(shared);
+        let borrow = Borrow { shared, _visit };
         touched.points().iter().try_for_each(|&point| Table::wait(point, deadline))?;
         Ok((bytes.get()?, borrow))
     }

@@ -5,6 +5,7 @@
 
 mod access;
 mod describe;
+mod door;
 mod external;
 mod growable;
 #[cfg(any(feature = "cuda", feature = "hip"))]

@@ -9,7 +9,7 @@ use std::sync::{Arc, OnceLock};
 
 use super::{Backing, Buffer};
 use crate::backend::Slab;
-use crate::pool::{Allocation, Shard};
+use crate::pool::{Allocation, Door, Shard};
 use crate::sync::shim::Ordering::Relaxed;
 use crate::sync::shim::{AtomicBool, Mutex};
 use crate::{Error, ErrorKind, Frontier, Pool, Properties, Request, Result};
@@ -93,6 +93,7 @@ pub struct Transient {
     pub(super) handle: Handle,
     pub(super) size: u64,
     pub(super) properties: Properties,
+    pub(super) door: Arc<Door>,
     cell: Allocation,
     tenancy: Arc<Tenancy>,
 }
@@ -121,8 +122,8 @@ impl Transient {
         unsafe { handle.write(0) };
         let tenancy = Arc::new(Tenancy { allocation: Mutex::default(), death: Mutex::default() });
         let unbound = Unbound { handle: handle.clone(), tenancy: tenancy.clone() };
-        let cell = Allocation::of(cell);
-        Ok((Box::new(Self { handle, size, properties, cell, tenancy }), unbound))
+        let (cell, door) = (Allocation::of(cell), pool.core.door.clone());
+        Ok((Box::new(Self { handle, size, properties, door, cell, tenancy }), unbound))
     }
 
     /// What the handle's cell lies in, which is on the buffer's device.

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::{Arc, Weak};
 
+use super::doors::Doors;
 use crate::backend::gpu::Executable;
 use crate::queue::Track;
 use crate::queue::capture::{Origin, Preludes, Private, Session};
@@ -18,6 +19,7 @@ pub struct Graph {
     borrowed: Vec<Buffer>,
     preludes: Arc<Preludes>,
     private: Arc<Private>,
+    doors: Doors,
 }
 
 /// Memory that is private to some graphs of one queue, which never run at once. Each reuses what
@@ -86,7 +88,11 @@ impl Queue {
         std::mem::forget(on_panic);
         let (executable, borrowed) = capture.session.end(self)?;
         let (preludes, private) = (capture.session.preludes.clone(), pool.0.clone());
-        Ok((Graph { executable, queue: self.identity(), borrowed, preludes, private }, result))
+        let doors = Doors::of(private.lock().buffers().chain(&borrowed));
+        Ok((
+            Graph { executable, queue: self.identity(), borrowed, preludes, private, doors },
+            result,
+        ))
     }
 
     /// Tells the pool that other code captures this queue's stream while `work` runs. That code may
@@ -177,14 +183,14 @@ impl Graph {
     /// # Errors
     ///
     /// [`Invalid`](crate::ErrorKind::Invalid) unless `queue` is the one it was captured on, and is
-    /// not capturing now. Otherwise whatever the driver reports.
+    /// not capturing now, or while a pool that it has memory of sleeps. Otherwise the driver's.
     pub fn launch(&self, queue: &Queue) -> Result<()> {
         if !self.queue.ptr_eq(&queue.identity()) {
             return Err(Error::invalid("a graph is launched on the queue that captured it"));
         }
         self.preludes.run(queue)?;
         self.private.preludes.run(queue)?;
-        queue.gpu_stream()?.launch(&self.executable)
+        self.doors.visit(queue, || queue.gpu_stream()?.launch(&self.executable))
     }
 
     /// The bytes that the capture took from the pool, with those of the others in its [`GraphPool`].

@@ -1,5 +1,6 @@
 //! What CUDA and HIP queues can do beyond other queues: graphs, events, and cudarc's typed buffers.
 
+mod doors;
 mod event;
 mod graph;
 mod share;

@@ -10,7 +10,7 @@ use crate::timeline::Frontier;
 use crate::{Properties, Shortage};
 
 /// A pool's accounts. The committed peak is exact. The rest is gathered piece by piece, and is exact
-/// at rest, when `reserved_bytes + free_bytes + quarantined_bytes == committed_bytes`.
+/// at rest, when `reserved_bytes + free_bytes + quarantined_bytes == committed_bytes + sleeping_bytes`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Stats {
@@ -60,6 +60,8 @@ pub struct Stats {
     pub blocked_now: u64,
     /// The sum of their waits so far.
     pub blocked_time: Duration,
+    /// Bytes that the pool has given back for a sleep, and takes again when it wakes.
+    pub sleeping_bytes: u64,
 }
 
 /// The requests that a pool, or one member of a pool set, can serve.

@@ -52,6 +52,7 @@ impl Queue {
             return Err(Error::fixed(ErrorKind::Unsupported, text));
         }
         self.check()?;
+        reservation.shard().inspect(|shard| self.list_at(&shard.door));
         reservation.frontier().points().iter().try_for_each(|&point| self.order_after(point))
     }
 

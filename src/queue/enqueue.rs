@@ -107,6 +107,7 @@ impl<'a> Enqueue<'a> {
             self.pool.core.describe(&request)?;
             self.wait()?;
         }
+        self.queue.list_at(&self.pool.core.door);
         let buffer = alloc(self.queue, self.pool, request)?;
         self.finish().map(|()| buffer)
     }

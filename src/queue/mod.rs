@@ -11,6 +11,7 @@ mod event;
 mod growable;
 mod order;
 mod semaphore;
+mod sleep;
 mod submit;
 #[cfg(all(test, not(loom)))]
 mod tests;
@@ -67,6 +68,7 @@ impl Pool {
     pub fn queue_on(&self, stream: Arc<dyn Stream>) -> Result<Queue> {
         let track = Track::start(stream.clone())?;
         let (timeline, slot) = (track.timeline, track.slot);
+        self.core.door.list(timeline.at(slot.open()));
         Ok(Queue {
             timeline,
             slot,

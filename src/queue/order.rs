@@ -48,8 +48,9 @@ impl Queue {
     ///
     /// # Errors
     ///
-    /// As for [`wait`](Self::wait).
+    /// As for [`wait`](Self::wait). [`Invalid`](ErrorKind::Invalid) while the buffer's pool sleeps.
     pub fn use_buffer(&self, buffer: &Buffer) -> Result<()> {
+        buffer.check_awake()?;
         self.order_after(buffer.birth())?;
         self.record_use(buffer);
         Ok(())
@@ -63,6 +64,7 @@ impl Queue {
     }
 
     pub(super) fn record_use_of(&self, shared: &Arc<Shared>) {
+        shared.door().inspect(|door| self.list_at(door));
         shared.uses().add_user(self.now());
         self.keep_if_captured(|| Buffer::from_shared(shared.clone()));
     }

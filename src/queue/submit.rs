@@ -20,8 +20,8 @@ impl Queue {
     ///
     /// [`Unsupported`](ErrorKind::Unsupported) on another backend's queue, or for memory that the
     /// CPU cannot see. [`Invalid`](ErrorKind::Invalid) if two of the buffers overlap, the host has
-    /// the bytes of one, or its [`access`](Buffer::access) is restricted. Otherwise as for
-    /// [`wait`](Self::wait).
+    /// the bytes of one, its [`access`](Buffer::access) is restricted, or its pool sleeps. Otherwise
+    /// as for [`wait`](Self::wait).
     pub fn submit<const N: usize>(
         &self,
         buffers: [&Buffer; N],
@@ -50,6 +50,7 @@ impl Queue {
         }
         let all = || inputs.iter().chain(&buffers);
         let bytes = all().map(|buffer| buffer.bytes()).collect::<Result<Vec<_>>>()?;
+        let _visits = all().map(|buffer| self.visit_to(buffer)).collect::<Result<Vec<_>>>()?;
         // Locked in one order by everybody, and held until the closure has its place in the queue.
         let mut shared: Vec<_> = all().map(|buffer| buffer.shared()).collect();
         shared.sort_by_key(|shared| Arc::as_ptr(shared));

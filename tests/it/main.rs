@@ -28,6 +28,7 @@ mod safe_code;
 mod semaphore;
 mod simulated;
 mod slabs;
+mod sleep;
 mod statics;
 mod transient;
 mod waking;

@@ -14,4 +14,5 @@ mod pools;
 mod process;
 mod replay;
 mod rig;
+mod sleep;
 mod typed;

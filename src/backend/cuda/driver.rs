@@ -229,6 +229,10 @@ impl Driver for CudaDriver {
         unsafe { call!(self.cuda, cuStreamDestroy_v2(stream.0)) }
     }
 
+    unsafe fn synchronize(&self, stream: Handle) -> Call {
+        unsafe { call!(self.cuda, cuStreamSynchronize(stream.0)) }
+    }
+
     fn create_event(&self) -> Call<Handle> {
         let flags = CU_EVENT_DISABLE_TIMING;
         handle(|event| unsafe { call!(self.cuda, cuEventCreate(event, flags)) })

@@ -127,6 +127,8 @@ pub trait Driver: Any + Debug + Send + Sync {
 
     fn create_stream(&self) -> Call<Handle>;
     unsafe fn destroy_stream(&self, stream: Handle) -> Call;
+    /// It has no deadline, so it is only for a stream that waits for no other.
+    unsafe fn synchronize(&self, stream: Handle) -> Call;
     fn create_event(&self) -> Call<Handle>;
     unsafe fn destroy_event(&self, event: Handle) -> Call;
     unsafe fn record(&self, event: Handle, stream: Handle) -> Call;

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use super::device::Device;
 use super::driver::{Call, Driver, Kind, pointer};
 use super::pages::{Pages, place, size_t};
-use super::{GpuStream, hold, process};
+use super::{GpuStream, contents, hold, process};
 use crate::backend::memory::{no_moves, no_pages};
 use crate::backend::{Backend, Memory, Slab, Stream, Unfinished};
 use crate::sync::shim::Ordering::Relaxed;
@@ -255,6 +255,26 @@ unsafe impl Memory for GpuMemory {
     unsafe fn decommit(&self, range: &Slab, offset: u64) -> Result<()> {
         // SAFETY: a page is mapped there, and its work has completed.
         unsafe { self.pages()?.unmap(place(range, offset)) }
+    }
+
+    fn can_sleep(&self) -> bool {
+        self.pages.is_some()
+    }
+
+    unsafe fn save(&self, range: &Slab, offset: u64, size: u64) -> Result<Vec<u8>> {
+        // SAFETY: committed pages are mapped, and nothing touches these.
+        unsafe { contents::save(&self.device, place(range, offset), size) }
+    }
+
+    unsafe fn restore(
+        &self,
+        range: &Slab,
+        offset: u64,
+        size: u64,
+        saved: Option<&[u8]>,
+    ) -> Result<()> {
+        // SAFETY: committed pages are mapped, and nothing touches these.
+        unsafe { contents::restore(&self.device, place(range, offset), size, saved) }
     }
 
     unsafe fn unreserve(&self, range: Slab) -> Result<()> {

@@ -1,6 +1,7 @@
 //! What the CUDA and HIP backends have in common.
 
 mod breach;
+mod contents;
 pub(crate) mod device;
 pub(crate) mod driver;
 pub(crate) mod hold;

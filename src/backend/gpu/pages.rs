@@ -150,6 +150,10 @@ impl Pages {
     }
 
     unsafe fn give_back(&self, state: &mut State, at: u64) -> Result<()> {
+        // An earlier call has unmapped it, and then failed to release it.
+        if !state.mapped.contains_key(&at) {
+            return Ok(());
+        }
         let size = self.size as usize;
         // SAFETY: the address is a mapped page that nothing touches, and it is unmapped whole.
         let unmap = move |device: &Device, take: &mut dyn FnMut() -> Option<Page>| unsafe {

@@ -100,6 +100,7 @@ tables! {
         fn hipHostFree(*mut c_void) -> hipError_t;
         fn hipStreamCreateWithFlags(*mut hipStream_t, c_uint) -> hipError_t;
         fn hipStreamDestroy(hipStream_t) -> hipError_t;
+        fn hipStreamSynchronize(hipStream_t) -> hipError_t;
         fn hipStreamWaitEvent(hipStream_t, hipEvent_t, c_uint) -> hipError_t;
         fn hipStreamWaitValue64(hipStream_t, *mut c_void, u64, c_uint, u64) -> hipError_t;
         fn hipStreamAddCallback(hipStream_t, hipStreamCallback_t, *mut c_void, c_uint) -> hipError_t;

@@ -203,6 +203,10 @@ impl Driver for HipDriver {
         unsafe { call!(self.hip, hipStreamDestroy(stream.0)) }
     }
 
+    unsafe fn synchronize(&self, stream: Handle) -> Call {
+        unsafe { call!(self.hip, hipStreamSynchronize(stream.0)) }
+    }
+
     fn create_event(&self) -> Call<Handle> {
         let flags = hipEventDisableTiming;
         handle(|event| unsafe { call!(self.hip, hipEventCreateWithFlags(event, flags)) })

@@ -119,6 +119,35 @@ unsafe impl Memory for HostMemory {
     }
 
     #[cfg(unix)]
+    fn can_sleep(&self) -> bool {
+        true
+    }
+
+    #[cfg(unix)]
+    unsafe fn save(&self, range: &Slab, offset: u64, size: u64) -> Result<Vec<u8>> {
+        let mut saved = crate::backend::memory::room_to_save(size)?;
+        let first = pages::at(range, offset).cast();
+        // SAFETY: committed bytes are initialised, and nothing writes these.
+        saved.extend_from_slice(unsafe { std::slice::from_raw_parts(first, size as usize) });
+        Ok(saved)
+    }
+
+    /// New pages are zeros already, and writing more would make the system find memory for them.
+    #[cfg(unix)]
+    unsafe fn restore(
+        &self,
+        range: &Slab,
+        offset: u64,
+        _: u64,
+        saved: Option<&[u8]>,
+    ) -> Result<()> {
+        let (first, saved) = (pages::at(range, offset).cast::<u8>(), saved.unwrap_or_default());
+        // SAFETY: so many bytes are committed there, and nothing else touches them.
+        unsafe { first.copy_from_nonoverlapping(saved.as_ptr(), saved.len()) };
+        Ok(())
+    }
+
+    #[cfg(unix)]
     unsafe fn unreserve(&self, range: Slab) -> Result<()> {
         // SAFETY: `reserve` mapped exactly this.
         unsafe { pages::unreserve(allocation(&range).cast(), range.size() as usize + pages::PAGE) }

@@ -106,6 +106,18 @@ impl SimMemory {
         Ok(())
     }
 
+    /// Logs a call that touches `size` bytes, all of which have to be in committed pages.
+    fn touch(&self, range: &Slab, offset: u64, size: u64, call: Call) -> Result<()> {
+        let ((first, page), mut state) = (self.page_at(range, offset)?, self.sim.0.lock());
+        let is_committed = |at| state.memory.mapped.get(&at).is_some_and(|it| !it.retired);
+        match offset + size <= range.size()
+            && (first..first + size).step_by(page as usize).all(is_committed)
+        {
+            true => state.call(call),
+            false => Err(BREACH),
+        }
+    }
+
     /// The address and size of a page.
     fn page_at(&self, range: &Slab, offset: u64) -> Result<(u64, u64)> {
         let page = self.page.filter(|&page| offset.is_multiple_of(page) && offset < range.size());
@@ -214,6 +226,19 @@ unsafe impl Memory for SimMemory {
     unsafe fn decommit(&self, range: &Slab, offset: u64) -> Result<()> {
         let (address, size) = self.page_at(range, offset)?;
         self.remove(address, size, Call::Decommit { address, size })
+    }
+
+    fn can_sleep(&self) -> bool {
+        true
+    }
+
+    unsafe fn save(&self, range: &Slab, offset: u64, size: u64) -> Result<Vec<u8>> {
+        let call = Call::Save { address: range.handle() + offset, size };
+        self.touch(range, offset, size, call).map(|()| Vec::new())
+    }
+
+    unsafe fn restore(&self, range: &Slab, offset: u64, size: u64, _: Option<&[u8]>) -> Result<()> {
+        self.touch(range, offset, size, Call::Restore { address: range.handle() + offset, size })
     }
 
     unsafe fn unreserve(&self, range: Slab) -> Result<()> {

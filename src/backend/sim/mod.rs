@@ -63,6 +63,10 @@ pub enum Call {
     Remap { address: u64, size: u64 },
     /// [`Memory::unmap`].
     Unmap { address: u64, size: u64 },
+    /// [`Memory::save`].
+    Save { address: u64, size: u64 },
+    /// [`Memory::restore`].
+    Restore { address: u64, size: u64 },
 }
 
 /// When recorded work completes, beside [`Sim::complete`]. Work behind a hold never does.

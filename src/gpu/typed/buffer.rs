@@ -89,6 +89,8 @@ impl<T: DeviceRepr> CudaBuffer<T> {
         if let Some(((from, size), (to, _))) =
             self.at_home(Access::Read)?.zip(copy.at_home(Access::Write)?)
         {
+            let _visits =
+                (home.queue.visit_to(buffer)?, home.queue.visit_to(&copy.tracked.buffer)?);
             // SAFETY: they are two buffers of that size, and the queue may read and write them.
             unsafe { home.queue.gpu_stream()?.copy(to, from, size)? };
         }

@@ -77,6 +77,7 @@ impl CudaQueue {
         let added = buffer.span.bytes().end..span.bytes().end;
         if !added.is_empty() {
             buffer.tracked.declare(self.queue(), &added, Access::Write)?;
+            let _visit = self.queue().visit_to(&buffer.tracked.buffer)?;
             let (cuda, size) = (backend_of(self.queue().pool())?, added.end - added.start);
             // SAFETY: the bytes are the buffer's, and this queue is ordered after their other uses.
             unsafe { cuda.zero(self.queue().gpu_stream()?, added.start, size as usize)? };

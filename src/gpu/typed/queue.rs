@@ -211,6 +211,7 @@ impl CudaQueue {
 
     fn zeroed<T>(&self, buffer: CudaBuffer<T>) -> Result<CudaBuffer<T>> {
         if let Some((at, size)) = buffer.at_home(Access::Write)? {
+            let _visit = self.queue().visit_to(&buffer.tracked.buffer)?;
             // SAFETY: the buffer is this queue's.
             unsafe { backend_of(self.queue().pool())?.zero(self.queue().gpu_stream()?, at, size)? };
         }
@@ -227,6 +228,7 @@ impl CudaQueue {
             Origin::Foreign => queue.alloc_idle(request)?,
         };
         let (at, size) = (buffer.address(), buffer.len() as usize);
+        let visit = queue.visit_to(&buffer)?;
         match origin {
             // SAFETY: the buffer is this queue's.
             Origin::Queue if size > 0 => unsafe {
@@ -237,6 +239,7 @@ impl CudaQueue {
             // Whoever announces a capture has promised not to read it first.
             _ => {}
         }
+        drop(visit);
         self.typed(buffer, len)
     }
 
@@ -283,6 +286,7 @@ impl CudaQueue {
         // SAFETY: every element is written, in stream order, before anybody else has it.
         let buffer = unsafe { self.alloc(values.len())? };
         if let Some((at, _)) = buffer.at_home(Access::Write)? {
+            let _visit = self.queue().visit_to(&buffer.tracked.buffer)?;
             // SAFETY: the buffer is this queue's, and has room for them.
             unsafe {
                 backend_of(self.queue().pool())?.upload(self.queue().gpu_stream()?, at, values)?

@@ -60,6 +60,7 @@ impl Tracked {
     pub fn declare(&self, queue: &Queue, bytes: &Bytes, access: Access) -> Result<()> {
         process::check()?;
         queue.check()?;
+        self.buffer.check_awake()?;
         if bytes.is_empty() {
             return Ok(());
         }

@@ -1,10 +1,11 @@
 //! The memory under one shard: slabs, or pages of virtual ranges. Every call to the backend's
-//! [`Memory`] is here, and is made under the ledger.
+//! [`Memory`] is here or in [`roll`](super::roll), and is made under the ledger.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::budget::{Charge, Lack, Ledger};
+use super::roll::{Page, Roll};
 use super::{Site, SlabPolicy};
 use crate::backend::{Memory, Slab, Unfinished};
 use crate::pool::LARGEST_ALIGNMENT;
@@ -33,6 +34,7 @@ pub struct Backing {
     slabs: Mutex<BTreeMap<u64, Slab>>,
     /// The old places of pages that have moved. Only the ledger's holder changes it.
     pub(super) retired: Mutex<Vec<Moving>>,
+    pub(super) roll: Mutex<Roll>,
 }
 
 /// Why a pool did not grow.
@@ -73,6 +75,7 @@ impl Backing {
             page,
             slabs: Mutex::default(),
             retired: Mutex::default(),
+            roll: Mutex::default(),
         }
     }
 
@@ -220,7 +223,7 @@ impl Backing {
             result.as_ref().map_or_else(|it| (it.done, it.left), |()| (pages, pages));
         charge.confirm(done.max(left), page);
         (left..done).for_each(|_| charge.ledger.refund(self.account, page));
-        result
+        result.map(|()| self.roll.lock().set(span, page, Page::Awake))
     }
 
     /// Gives back the page at `address`. After an error it stays.
@@ -230,6 +233,10 @@ impl Backing {
     /// It is committed, nobody has any of it, and all work on it has completed.
     pub(super) unsafe fn decommit(&self, ledger: &mut Ledger, address: u64) -> Result<()> {
         let ((range, offset), page) = self.locate(address).zip(self.page).ok_or(NO_METADATA)?;
+        if self.roll.lock().remove(address) == Some(Page::Asleep) {
+            ledger.write_off(self.account, page);
+            return Ok(());
+        }
         // SAFETY: the range came from this memory, and the caller vouches for the page.
         unsafe { self.memory.decommit(&range, offset) }?;
         ledger.refund(self.account, page);
@@ -257,9 +264,12 @@ impl Backing {
         from: &[(Slab, u64)],
         address: u64,
     ) -> Result<(), Unfinished> {
-        let (range, offset) = self.locate(address).ok_or(NO_METADATA)?;
+        let ((range, offset), page) = self.locate(address).zip(self.page).ok_or(NO_METADATA)?;
         // SAFETY: all the ranges came from this memory, and the caller vouches for the pages.
-        unsafe { self.memory.remap(from, &range, offset) }
+        unsafe { self.memory.remap(from, &range, offset) }?;
+        let span = Span { node: 0, start: address, size: from.len() as u64 * page };
+        self.roll.lock().set(span, page, Page::Awake);
+        Ok(())
     }
 
     /// Removes the old mappings of pages that have moved.
@@ -268,6 +278,7 @@ impl Backing {
     ///
     /// The span is retired, and all work on it has completed.
     pub(super) unsafe fn unmap(&self, span: Span) -> Result<()> {
+        self.roll.lock().remove_all(span);
         // SAFETY: the range came from this memory, and the caller vouches for the pages.
         self.pages(span)
             .try_for_each(|(range, offset)| unsafe { self.memory.unmap(&range, offset) })

@@ -15,6 +15,8 @@ pub struct Ledger {
     /// `u64::MAX` means none.
     limit: u64,
     pub committed: u64,
+    /// The part of that which a sleep has given back. The budget keeps its room for the wake.
+    pub asleep: u64,
     pub peak: u64,
     pub commits: u64,
     pub decommits: u64,
@@ -78,6 +80,11 @@ impl Ledger {
         self.limit - self.committed
     }
 
+    /// What the driver has given it.
+    pub fn held(&self) -> u64 {
+        self.committed - self.asleep
+    }
+
     pub fn held_by(&self, account: usize) -> u64 {
         self.accounts[account].committed
     }
@@ -100,6 +107,12 @@ impl Ledger {
     pub fn refund(&mut self, account: usize, bytes: u64) {
         self.take_off(account, bytes);
         self.decommits += 1;
+    }
+
+    /// A page that sleeps is not to wake.
+    pub fn write_off(&mut self, account: usize, bytes: u64) {
+        self.take_off(account, bytes);
+        self.asleep -= bytes;
     }
 
     fn take_off(&mut self, account: usize, bytes: u64) {

@@ -13,7 +13,7 @@ use super::meter::Meter;
 use super::pressure::{Pressure, Relief};
 use super::route::{Route, Routes};
 use super::shard::Kind;
-use super::{Core, METERED, Member, Pool, Shard, Site, SlabPolicy};
+use super::{Core, Door, METERED, Member, Pool, Shard, Site, SlabPolicy};
 use crate::backend::Memory;
 use crate::pool::{Block, LARGEST_ALIGNMENT, check_alignment, check_count};
 use crate::range::{LARGEST, Want};
@@ -114,9 +114,10 @@ impl PoolBuilder {
         if self.members.is_empty() {
             self.members.push(Member::heap());
         }
-        let (notification, pins) = (Arc::default(), Arc::default());
+        let (notification, pins, door) = Default::default();
         let members = self.members.iter().enumerate();
-        let routes = members.map(|(at, member)| self.route(at, member, (&notification, &pins)));
+        let routes =
+            members.map(|(at, member)| self.route(at, member, (&notification, &pins, &door)));
         let routes: Box<[Route]> = routes.collect::<Result<_>>()?;
         let policies = routes.iter().map(|route| route.shards[0].backing.policy);
         let headroom = Headroom::new(&self.headroom, self.budget)?;
@@ -128,6 +129,8 @@ impl PoolBuilder {
             routes: Routes::new(routes),
             notification,
             pins,
+            door,
+            is_changing: Default::default(),
             state: AtomicU32::new(state),
             timeout: self.timeout,
             line: Line::new(self.fair),
@@ -145,7 +148,7 @@ impl PoolBuilder {
         &self,
         account: usize,
         member: &Member,
-        (notification, pins): (&Arc<Notification<Os>>, &Arc<Pins>),
+        (notification, pins, door): (&Arc<Notification<Os>>, &Arc<Pins>, &Arc<Door>),
     ) -> Result<Route> {
         let memory = self.memory(member)?;
         let is_heap = member.strategy == Strategy::Heap;
@@ -179,6 +182,7 @@ impl PoolBuilder {
             kind,
             notification: notification.clone(),
             pins: pins.clone(),
+            door: door.clone(),
             backing: Backing::new((memory.clone(), self.site.clone()), account, policy, page),
             notes: Default::default(),
         };

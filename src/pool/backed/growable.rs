@@ -24,7 +24,7 @@ impl Route {
     }
 
     fn add_growables(&self) -> Option<(&Shard, &Growables)> {
-        let Shard { backing, notification, pins, .. } = &self.shards[0];
+        let Shard { backing, notification, pins, door, .. } = &self.shards[0];
         let (page, source) = (backing.page?, (backing.memory.clone(), backing.site.clone()));
         self.growable.get_or_init(|| {
             Box::new(Shard {
@@ -32,6 +32,7 @@ impl Route {
                 kind: Kind::Growable(Box::new(unsafe { Growables::new(page, &self.shards) })),
                 notification: notification.clone(),
                 pins: pins.clone(),
+                door: door.clone(),
                 backing: Backing::new(source, backing.account, backing.policy, Some(page)),
                 notes: Default::default(),
             })

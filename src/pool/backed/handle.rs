@@ -223,7 +223,8 @@ impl Pool {
     fn with_counters(&self, rest: impl FnOnce() -> Stats) -> Stats {
         let (ledger, tally) = (self.core.budget.ledger(), &self.core.tally);
         Stats {
-            committed_bytes: ledger.committed,
+            committed_bytes: ledger.held(),
+            sleeping_bytes: ledger.asleep,
             peak_committed_bytes: ledger.peak,
             budget: self.core.budget.shown(),
             slabs: ledger.slabs(),

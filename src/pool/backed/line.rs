@@ -17,7 +17,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::budget::Lack;
-use super::{CLOSED, Core, QUEUED, Refusal};
+use super::{Core, QUEUED, Refusal};
 use crate::sync::shim::Ordering::Relaxed;
 use crate::sync::shim::{FULL_SIZE, Mutex};
 use crate::sync::{Job, Notification, Os, Platform, dispatcher};
@@ -349,7 +349,7 @@ impl Core {
         }
         // A callback may free any amount, but only for a request that tries.
         let free = if self.pressure.has_callback() { u64::MAX } else { free };
-        let is_closed = self.state.load(Relaxed) & CLOSED != 0;
+        let is_closed = self.check_open().is_err();
         let terms = Terms { budget: self.budget.limit(), quarantined, is_closed };
         Outlook { terms, free, headroom: ledger.headroom(), decommits: ledger.decommits }
     }

@@ -14,6 +14,7 @@
 //! | `route`, `shard`, `allocator`, `backing`, `budget` | What those work on |
 //! | `growable` | The ranges of growable buffers, and the requests that add pages to them |
 //! | `trim` | Giving memory back, and closing |
+//! | `sleep`, `door`, `roll` | Sleep and wake; keeping safe code off the memory; the pages meanwhile |
 //!
 //! # Lock order
 //!
@@ -22,7 +23,8 @@
 //!    until the driver has answered (promise 3). A request takes it only after it has found no room.
 //! 2. The recorder, or a queue's epochs. Those are held across calls to that queue's stream.
 //! 3. One heap, never across a driver call. A release only tries for it (promise 6).
-//! 4. One of a queue's known frontier, the line, the meter and a backing's slabs.
+//! 4. One of a queue's known frontier, the line, the meter, the door, and a backing's roll and then
+//!    its slabs.
 //! 5. A timeline's slot.
 
 mod allocation;
@@ -32,6 +34,7 @@ mod blocking;
 mod budget;
 mod builder;
 mod device;
+mod door;
 mod events;
 mod fast;
 mod growable;
@@ -42,9 +45,11 @@ mod member;
 mod meter;
 mod numbers;
 mod pressure;
+mod roll;
 mod route;
 mod shard;
 mod site;
+mod sleep;
 mod stages;
 mod store;
 mod trace;
@@ -57,6 +62,7 @@ pub use allocation::Allocation;
 pub use blocking::Wait;
 pub use builder::PoolBuilder;
 pub use device::Device;
+pub use door::{Door, Visit};
 pub use fast::{Client, Contention};
 pub use growable::Pages;
 pub use handle::Pool;
@@ -66,6 +72,7 @@ pub use numbers::MemberStats;
 pub use route::{Footprint, Lane};
 pub use shard::Shard;
 pub use site::Site;
+pub use sleep::Contents;
 pub use stages::{Answer, Refusal, Requester};
 pub use trace::Recording;
 
@@ -86,6 +93,7 @@ const RECORDING: u32 = 1 << 9;
 const QUEUED: u32 = 1 << 10;
 /// The pool tracks its live peak.
 const METERED: u32 = 1 << 11;
+const ASLEEP: u32 = 1 << 12;
 
 /// What the handles of a pool, its queues and its tear-down share.
 pub struct Core {
@@ -96,6 +104,9 @@ pub struct Core {
     budget: budget::Budget,
     pub notification: Arc<Notification<Os>>,
     pins: Arc<Pins>,
+    pub door: Arc<Door>,
+    /// A sleep or a wake is under way.
+    is_changing: Mutex<bool>,
     timeout: Option<Duration>,
     line: line::Line,
     headroom: headroom::Headroom,
@@ -109,7 +120,15 @@ pub struct Core {
 }
 
 impl Core {
+    /// Whether it serves requests.
     fn check_open(&self) -> Result<()> {
+        match self.state.load(Relaxed) & (CLOSED | ASLEEP) {
+            0 => Ok(()),
+            _ => self.check_not_closed().and(Err(door::IS_ASLEEP)),
+        }
+    }
+
+    fn check_not_closed(&self) -> Result<()> {
         match self.state.load(Relaxed) & CLOSED != 0 {
             true => Err(Error::fixed(ErrorKind::Closed, "the pool is closed")),
             false => Ok(()),

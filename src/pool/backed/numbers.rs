@@ -19,6 +19,8 @@ pub struct MemberStats {
     pub quarantined_bytes: u64,
     /// Bytes held from the backend.
     pub committed_bytes: u64,
+    /// Bytes that it has given back for a sleep.
+    pub sleeping_bytes: u64,
     /// Live reservations and buffers.
     pub reservations: u64,
 }
@@ -31,12 +33,14 @@ impl Pool {
             let mut survey = Survey::default();
             route.all_shards().for_each(|shard| shard.allocator().survey(&mut survey));
             let totals = survey.totals;
+            let sleeping_bytes = route.all_shards().map(|shard| shard.backing.asleep()).sum();
             MemberStats {
                 reserved_bytes: totals.reserved,
                 free_bytes: totals.idle + totals.pending,
                 pending_bytes: totals.pending,
                 quarantined_bytes: totals.quarantined,
-                committed_bytes: ledger.held_by(account),
+                committed_bytes: ledger.held_by(account) - sleeping_bytes,
+                sleeping_bytes,
                 reservations: totals.reservations,
             }
         });

@@ -6,6 +6,7 @@ use std::sync::{Arc, OnceLock};
 use super::allocator::{Allocator, Demand, Direct, Fixed, Growables, Growth, Heap};
 use super::backing::Backing;
 use super::budget::Ledger;
+use super::door::Door;
 use super::events::event;
 use super::trace::Notes;
 use crate::Result;
@@ -28,6 +29,7 @@ pub struct Shard {
     pub(super) kind: Kind,
     pub(super) notification: Arc<Notification<Os>>,
     pub(super) pins: Arc<Pins>,
+    pub door: Arc<Door>,
     pub backing: Backing,
     /// Made when the pool first records a trace, or counts one of its reservations.
     pub(super) notes: OnceLock<Box<Notes>>,

@@ -58,11 +58,11 @@ impl Core {
         let mut ledger = self.budget.ledger();
         self.poll_all(&self.pending());
         self.pending();
-        let (before, goal) = (ledger.committed, ledger.committed.saturating_sub(bytes));
+        let (before, goal) = (ledger.held(), ledger.committed.saturating_sub(bytes));
         for shard in self.shards().filter(|shard| shard.backing.memory.properties() == kind) {
             _ = shard.shrink(&mut ledger, goal, &(0..0));
         }
-        before - ledger.committed
+        before - ledger.held()
     }
 
     pub(super) fn close(&self, deadline: Deadline) -> Result<()> {

@@ -21,6 +21,7 @@ mod line;
 mod moves;
 mod queue;
 mod random;
+mod sleep;
 mod transient;
 
 /// Every scenario, under the name `shuttle::subject::function`.
@@ -35,6 +36,7 @@ pub fn all() -> impl Iterator<Item = (String, &'static Scenario)> {
         ("admission", admission::SCENARIOS),
         ("moves", moves::SCENARIOS),
         ("growable", growable::SCENARIOS),
+        ("sleep", sleep::SCENARIOS),
         ("transient", transient::SCENARIOS),
         ("host", host::SCENARIOS),
     ];

@@ -140,6 +140,36 @@ unsafe impl Memory for Pages {
         self.unmap(range.handle() + offset, self.page)
     }
 
+    fn can_sleep(&self) -> bool {
+        true
+    }
+
+    unsafe fn save(&self, range: &Slab, offset: u64, size: u64) -> Result<Vec<u8>> {
+        step();
+        let bytes = NonNull::slice_from_raw_parts(pointer(range.handle() + offset), size as usize);
+        // SAFETY: the bytes are in the mapping, and only one thread runs at a time.
+        Ok(unsafe { bytes.as_ref() }.to_vec())
+    }
+
+    unsafe fn restore(
+        &self,
+        range: &Slab,
+        offset: u64,
+        size: u64,
+        saved: Option<&[u8]>,
+    ) -> Result<()> {
+        step();
+        let mut bytes =
+            NonNull::slice_from_raw_parts(pointer(range.handle() + offset), size as usize);
+        // SAFETY: as in `save`.
+        let bytes = unsafe { bytes.as_mut() };
+        match saved {
+            Some(saved) => bytes.copy_from_slice(saved),
+            None => bytes.fill(0),
+        }
+        Ok(())
+    }
+
     unsafe fn unreserve(&self, _range: Slab) -> Result<()> {
         Ok(())
     }
