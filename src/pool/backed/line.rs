@@ -220,6 +220,7 @@ impl Core {
     pub(super) fn admits(&self, request: &Request, standing: Standing) -> bool {
         let is_gated =
             || self.pending().iter().any(|it| Table.waitable(it.next.timeline()) < it.last);
+        // At the lowest priority a newcomer passes nobody, and need not ask.
         let would_have_turn = || {
             let line = self.line.state.lock();
             self.line.gives_turn((request.priority, line.waiters.len()), line.lead())
@@ -227,7 +228,7 @@ impl Core {
         standing.has_turn
             || self.state.load(Relaxed) & QUEUED == 0
             || request.pending_only
-            || !standing.is_in_line && would_have_turn()
+            || !standing.is_in_line && request.priority != 0 && would_have_turn()
             || standing.is_parked && is_gated()
     }
 
