@@ -19,7 +19,7 @@ pub const SCENARIOS: &[Scenario] = &[
     scenario!(its_deadline_races_a_release).reaches(&["served", "timed out"]),
     scenario!(its_deadline_alone_wakes_it),
     scenario!(behind_one_that_is_dropped),
-    scenario!(an_event_changes_its_waker).schedules(400).reaches(&["completed", "failed"]),
+    scenario!(an_event_changes_its_waker).schedules(2000).reaches(&["completed", "failed"]),
     scenario!(an_event_is_dropped_as_it_completes),
 ];
 
@@ -119,6 +119,7 @@ fn an_event_changes_its_waker() {
     let stalled = stall(&queue);
     let mut event = pin!(queue.record().unwrap());
     assert!(event.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending());
+    settle();
     let fails = random().bool();
     let outcome = if fails { Err(Error::new(ErrorKind::Failed, "a fault")) } else { Ok(()) };
     let (ended, ()) = both(|| block_on(event), || stalled(outcome));
