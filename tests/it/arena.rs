@@ -3,7 +3,8 @@
 use std::mem::MaybeUninit;
 
 use fencepool::arena::{self, Arena, Fixed, Heap};
-use fencepool::{DeviceWait, Frontier, Os, Outcome, Request, Reservation, Result, Timeline};
+use fencepool::{Device, DeviceWait, ErrorKind, Frontier, Os, Outcome, Request, Reservation};
+use fencepool::{Result, Timeline};
 
 const UNIT: u64 = 64;
 
@@ -146,5 +147,49 @@ fn a_capped_request_ends_when_quarantine_has_taken_the_nodes() -> Result<()> {
         let (outcome, _) = stepwise(request, |it| pool.acquire(it.work(steps), &anyone));
         assert!(matches!(outcome, Outcome::Exhausted), "{outcome:?}");
     }
+    Ok(())
+}
+
+#[test]
+fn an_arena_is_refused_just_past_its_limits() {
+    let build = |address, size| {
+        let metadata = metadata(arena::heap_metadata_size(1));
+        Heap::<Os>::new(Arena::new(address, size, UNIT), 1, metadata).is_ok()
+    };
+    let last_address = u64::MAX - (4 << 47) - (UNIT - 1);
+    assert!(build(0, 1 << 47) && build(last_address, UNIT));
+    assert!(!build(0, (1 << 47) + UNIT) && !build(last_address + UNIT, UNIT));
+}
+
+#[test]
+fn a_request_too_large_at_its_alignment_is_told_what_room_there_is() {
+    let metadata = metadata(arena::heap_metadata_size(1));
+    let pool = Heap::<Os>::new(Arena::new(UNIT, 8 * UNIT, UNIT), 1, metadata).unwrap();
+    let request = Request::new(6 * UNIT).alignment(4 * UNIT);
+    let error = pool.acquire(request, &Frontier::new()).unwrap_err().to_string();
+    assert!(error.ends_with(&format!("is {} bytes", 5 * UNIT)), "{error}");
+}
+
+#[test]
+fn what_cannot_fit_beside_quarantine_fails_at_once() {
+    let (heap, anyone) = (heap(3, 3), Frontier::new());
+    heap.allocate(UNIT, &anyone).unwrap().release(line(0).at(1));
+    heap.fail(line(0));
+    let error = heap.acquire(3 * UNIT, &anyone).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Quarantined);
+
+    let blocks = fixed(3, |block| line(block).at(1).into());
+    blocks.fail(line(0));
+    assert!(!blocks.acquire_many(&mut [None, None], &anyone).unwrap());
+    let error = blocks.acquire_many(&mut [None, None, None], &anyone).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Quarantined);
+}
+
+#[test]
+fn a_reservation_from_an_arena_cannot_become_a_buffer() -> Result<()> {
+    let (pool, queue) = (heap(1, 1), Device::host().queue()?);
+    let error = queue.adopt(pool.allocate(UNIT, &Frontier::new())?).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Unsupported);
+    assert_eq!(pool.stats().free_bytes, UNIT);
     Ok(())
 }

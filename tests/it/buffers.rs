@@ -204,3 +204,22 @@ fn work_writes_the_callers_own_memory_before_it_is_handed_back() -> Result<()> {
     assert_error(refused, ErrorKind::Invalid, "address space");
     Ok(())
 }
+
+#[test]
+fn a_view_of_an_external_knows_the_size_of_its_allocation() -> Result<()> {
+    let buffer = wrap(&Device::new(Sim::new()).queue()?, drop)?;
+    assert_eq!(buffer.view(1, 1)?.allocation_size(), buffer.len());
+    Ok(())
+}
+
+#[cfg(unix)]
+#[test]
+fn the_host_takes_back_the_idle_pages_beside_a_buffer() -> Result<()> {
+    let queue = Device::host().queue()?;
+    drop(queue.alloc(8 * MIB)?);
+    let _kept = queue.alloc(2 * MIB)?;
+    queue.synchronize(patience())?;
+    queue.pool().trim(0)?;
+    assert_eq!(queue.pool().stats().committed_bytes, 2 * MIB);
+    Ok(())
+}

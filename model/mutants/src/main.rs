@@ -153,12 +153,11 @@ fn main() -> Result<()> {
             name => layers.push(*list::LAYERS.iter().find(|it| **it == name).context(USAGE)?),
         }
     }
-    let is_whole = layers.is_empty() && every == 1;
     let layers = if layers.is_empty() { list::LAYERS.to_vec() } else { layers };
     let mutants: Vec<_> = list::all(&layers)?.into_iter().step_by(every).collect();
     let fates = Mutex::new(fates);
     run(&mutants, &fates)?;
     let caught = report(&mutants, &layers, &fates.into_inner()?)?;
-    ensure!(!is_whole || caught >= 95.0, "fewer than 95% were caught");
+    ensure!(every > 1 || caught >= 95.0, "fewer than 95% were caught");
     Ok(())
 }
