@@ -17,9 +17,9 @@ With no CHECK, it runs the loom models.
   --spin       runs the Promela models
   --seeded     seeds each bug of model/seeded.txt in a copy, where its check must fail
   --orderings  weakens each memory ordering in a copy, where a model must fail
-  --names      fails if verification.md names a check or a file that does not exist
+  --names      fails if verification.md or docs/checks.md names a check or a file that does not exist
   --list       lists the loom models
-  --write      puts the results in verification.md";
+  --write      puts the results in docs/checks.md";
 
 fn main() -> ExitCode {
     let arguments: Vec<String> = std::env::args().skip(1).collect();

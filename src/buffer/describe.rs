@@ -85,7 +85,7 @@ impl Buffer {
 
     /// Whether the memory is from a pool of `device`, or was wrapped on one of its queues.
     pub fn is_on(&self, device: &Device) -> bool {
-        self.shared().site().is_some_and(|site| Arc::ptr_eq(&site, &device.site))
+        self.shared().device().is_some_and(|own| Arc::ptr_eq(&own, &device.state))
     }
 
     /// The queues that it is placed on: its home, and then those that have declared a use.

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Weak};
 
 use crate::backend::Slab;
-use crate::pool::Site;
+use crate::pool::DeviceState;
 use crate::sync::Job;
 use crate::sync::shim::Mutex;
 use crate::timeline::{Frontier, Table, Tally};
@@ -13,7 +13,7 @@ pub struct External {
     pub slab: Slab,
     pub properties: Properties,
     /// The release job keeps the device, so that the last buffer does not take it down (promise 6).
-    pub site: Weak<Site>,
+    pub device: Weak<DeviceState>,
     releaser: Job,
     /// Made along with the buffer, so that its release has only to fill it in (promise 6). The
     /// release takes the lock before it posts the job, and the job after: neither waits.
@@ -22,18 +22,18 @@ pub struct External {
 
 impl External {
     pub fn new(
-        site: &Arc<Site>,
+        device: &Arc<DeviceState>,
         (slab, properties): (Slab, Properties),
         done: impl FnOnce(Result<()>) + Send + 'static,
     ) -> Result<Self> {
         let death = Arc::<Mutex<Frontier>>::default();
-        let (theirs, device) = (death.clone(), site.clone());
+        let (theirs, kept) = (death.clone(), device.clone());
         let done = move |result| {
             done(result);
-            drop(device);
+            drop(kept);
         };
         let releaser = defer(move || theirs.lock().clone(), done)?;
-        Ok(Self { slab, properties, site: Arc::downgrade(site), releaser, death })
+        Ok(Self { slab, properties, device: Arc::downgrade(device), releaser, death })
     }
 
     pub(super) fn release(&self, death: Frontier) {

@@ -21,7 +21,9 @@ impl Buffer {
         wholes.iter().for_each(|whole| whole.shared().uses().add_user(birth));
         // SAFETY: the backing keeps the wholes, so none is released before this is, and their earlier
         // uses are ahead of `birth`.
-        Self::from_shared(unsafe { Shared::new(Backing::Part(wholes.into()), bytes, birth, home) })
+        Self::from_shared(unsafe {
+            Shared::new(Backing::Carved(wholes.into()), bytes, birth, home)
+        })
     }
 
     /// Everything so far that may touch it.

@@ -4,7 +4,7 @@ use std::any::Any;
 use std::sync::Arc;
 
 use super::{Buffer, Resolved, Shared};
-use crate::pool::Site;
+use crate::pool::DeviceState;
 use crate::{Error, ErrorKind, Result};
 
 impl Buffer {
@@ -17,15 +17,15 @@ impl Buffer {
     /// [`Invalid`](ErrorKind::Invalid) if it is a view that starts inside its allocation or its
     /// address is held already. The handle is then dropped as usual.
     pub fn into_raw(self) -> Result<u64> {
-        let site = match (self.resolve(), self.shared().site()) {
+        let device = match (self.resolve(), self.shared().device()) {
             _ if self.is_empty() => return Ok(0),
-            (Resolved::Memory { slab, .. }, Some(site)) if slab.address().is_some() => site,
+            (Resolved::Memory { slab, .. }, Some(device)) if slab.address().is_some() => device,
             _ => return Err(Error::fixed(ErrorKind::Unsupported, "the buffer has no address")),
         };
         if self.offset() != 0 {
             return Err(Error::invalid("only the start of an allocation can be held by address"));
         }
-        if !site
+        if !device
             .raw
             .insert(self.address, &(Arc::clone(self.shared()) as Arc<dyn Any + Send + Sync>))
         {
@@ -40,10 +40,10 @@ impl Buffer {
 
 impl Shared {
     /// What `address` holds. With `take`, it holds it no longer.
-    pub fn by_address(site: &Site, address: u64, take: bool) -> Result<Arc<Self>> {
-        let found = if take { site.raw.take(address) } else { site.raw.get(address) };
+    pub fn by_address(device: &DeviceState, address: u64, take: bool) -> Result<Arc<Self>> {
+        let found = if take { device.raw.take(address) } else { device.raw.get(address) };
         found.and_then(|shared| shared.downcast().ok()).ok_or_else(|| {
-            let cause = match site.is_pooled(address) {
+            let cause = match device.is_pooled(address) {
                 true => "was already freed, or is not an address that `into_raw` gave",
                 false => "is foreign: it lies in no pool of this device",
             };

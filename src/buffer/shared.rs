@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{Buffer, External, Transient};
 use crate::Access;
 use crate::backend::Slab;
-use crate::pool::{Allocation, Shard, Site};
+use crate::pool::{Allocation, DeviceState, Shard};
 use crate::sync::shim::Ordering::Relaxed;
 use crate::sync::shim::{AtomicBool, Counted, Mutex, MutexGuard};
 use crate::timeline::{Frontier, Point, Slot, Table, Timeline};
@@ -16,7 +16,7 @@ pub enum Backing {
     Transient(Box<Transient>),
     /// The pooled buffers that it lies in.
     #[cfg_attr(not(any(feature = "cuda", feature = "hip")), allow(dead_code))]
-    Part(Arc<[Buffer]>),
+    Carved(Arc<[Buffer]>),
 }
 
 pub struct Shared {
@@ -87,7 +87,11 @@ impl Shared {
             users: Frontier::new(),
             death: birth.into(),
             twin: matches!(backing, Backing::Transient(_)).then(|| birth.into()),
-            wholes: if let Backing::Part(wholes) = &backing { Some(wholes.clone()) } else { None },
+            wholes: if let Backing::Carved(wholes) = &backing {
+                Some(wholes.clone())
+            } else {
+                None
+            },
             last_access: birth,
             borrowed: false,
             access: Access::all(),
@@ -103,24 +107,24 @@ impl Shared {
     pub(super) fn shard(&self) -> Option<&Shard> {
         match &self.backing {
             Backing::Pooled(allocation) => allocation.shard(),
-            Backing::Part(wholes) => wholes.first()?.shared().shard(),
+            Backing::Carved(wholes) => wholes.first()?.shared().shard(),
             _ => None,
         }
     }
 
-    pub(super) fn site(&self) -> Option<Arc<Site>> {
+    pub(super) fn device(&self) -> Option<Arc<DeviceState>> {
         let shard = match &self.backing {
-            Backing::External(external) => return external.site.upgrade(),
+            Backing::External(external) => return external.device.upgrade(),
             Backing::Transient(transient) => transient.cell_shard(),
-            Backing::Pooled(_) | Backing::Part(_) => self.shard(),
+            Backing::Pooled(_) | Backing::Carved(_) => self.shard(),
         };
-        shard.map(|shard| shard.backing.site.clone())
+        shard.map(|shard| shard.backing.device.clone())
     }
 
     /// The slab that the allocation lies in, and its offset there. A transient one has a handle.
     pub(super) fn locate(&self) -> Option<(Slab, u64)> {
         match &self.backing {
-            Backing::Pooled(_) | Backing::Part(_) => self.shard()?.backing.locate(self.address),
+            Backing::Pooled(_) | Backing::Carved(_) => self.shard()?.backing.locate(self.address),
             Backing::External(external) => Some((external.slab, 0)),
             Backing::Transient(_) => None,
         }
@@ -171,7 +175,7 @@ impl Drop for Shared {
         match &mut self.backing {
             Backing::Pooled(allocation) => std::mem::take(allocation).release(death),
             Backing::External(external) => external.release(death),
-            Backing::Part(_) => {}
+            Backing::Carved(_) => {}
             Backing::Transient(transient) => {
                 let mut twin = uses.twin.take().unwrap_or_default();
                 twin.rewrite(|point| death.epoch(point.timeline()));

@@ -114,7 +114,7 @@ impl Transient {
         let handle = Handle(Arc::new(Cell {
             address: cell.address(),
             place: cell.locate().ok_or_else(no_room)?,
-            generation: pool.core.site.generations.fetch_add(1, Relaxed) + 1,
+            generation: pool.core.device.generations.fetch_add(1, Relaxed) + 1,
             memory: OnceLock::new(),
             is_freed: AtomicBool::new(false),
         }));

@@ -11,7 +11,7 @@ impl Pool {
     /// [`Unsupported`](crate::ErrorKind::Unsupported) if `peer` is another vendor's, or has no way to
     /// this device's memory. Otherwise whatever the driver reports; the call can then be repeated.
     pub fn allow_peer(&self, peer: &Device) -> Result<()> {
-        self.core.memories().try_for_each(|memory| memory.allow_peer(&*peer.site.backend))
+        self.core.memories().try_for_each(|memory| memory.allow_peer(&*peer.state.backend))
     }
 
     /// Makes sure that a network card can register this pool's memory for GPUDirect RDMA: what it has

@@ -84,7 +84,7 @@ impl Queue {
         if address.checked_add(len).is_none() || isize::try_from(len).is_err() {
             return Err(Error::invalid("the memory runs past the end of the address space"));
         }
-        let external = External::new(&self.pool.core.site, (slab, properties), release)?;
+        let external = External::new(&self.pool.core.device, (slab, properties), release)?;
         let backing = Backing::External(Box::new(external));
         // SAFETY: the memory stays valid until `release` runs, and only this buffer reaches it.
         let shared = unsafe { Shared::new(backing, (address, len), self.now(), self.slot) };

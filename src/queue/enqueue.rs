@@ -55,7 +55,7 @@ impl Queue {
     /// [`Invalid`](ErrorKind::Invalid) if the pointer is foreign or already freed.
     pub fn record_use_raw(&self, address: u64) -> Result<()> {
         if address != 0 {
-            self.record_use_of(&Shared::by_address(&self.pool.core.site, address, false)?);
+            self.record_use_of(&Shared::by_address(&self.pool.core.device, address, false)?);
         }
         Ok(())
     }
@@ -142,7 +142,7 @@ impl<'a> Enqueue<'a> {
         match address {
             0 => self.finish(),
             _ => {
-                let shared = Shared::by_address(&self.pool.core.site, address, true)?;
+                let shared = Shared::by_address(&self.pool.core.device, address, true)?;
                 self.free(Buffer::from_shared(shared))
             }
         }
@@ -171,21 +171,21 @@ impl<'a> Enqueue<'a> {
         properties: Properties,
         done: impl FnOnce(Result<()>) + Send + 'static,
     ) -> Result<()> {
-        let site = &self.pool.core.site;
+        let device = &self.pool.core.device;
         let refuse = |cause| {
             Err(Error::new(ErrorKind::Invalid, format_args!("the pointer {address:#x} {cause}")))
         };
-        let memory = site.backend.memory(properties)?;
+        let memory = device.backend.memory(properties)?;
         if address == 0 {
             return refuse("is null");
-        } else if site.is_pooled(address) || site.raw.get(address).is_some() {
+        } else if device.is_pooled(address) || device.raw.get(address).is_some() {
             return refuse("is not foreign: it belongs to a pool or a buffer");
-        } else if !site.foreign.lock().insert(address) {
+        } else if !device.foreign.lock().insert(address) {
             return refuse("was already freed");
         }
         let death: Frontier =
             self.waits.iter().map(Event::point).chain([self.queue.now()]).collect();
-        let theirs = site.clone();
+        let theirs = device.clone();
         let free = move |completed: Result<()>| {
             // First, since the driver may hand the address out again at once.
             theirs.foreign.lock().remove(&address);
@@ -193,7 +193,7 @@ impl<'a> Enqueue<'a> {
             done(completed.and_then(|()| unsafe { memory.free_foreign(address) }));
         };
         defer(move || death.clone(), free)
-            .inspect_err(|_| _ = site.foreign.lock().remove(&address))?
+            .inspect_err(|_| _ = device.foreign.lock().remove(&address))?
             .post();
         self.finish()
     }

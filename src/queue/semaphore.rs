@@ -29,7 +29,7 @@ impl Device {
         queues: &[&Queue],
     ) -> Result<Semaphore> {
         let tracks = queues.iter().map(|queue| Identity::of(queue.track.clone())).collect();
-        let scope = Scope { device: Identity::of(self.site.backend.clone()), queues: tracks };
+        let scope = Scope { device: Identity::of(self.state.backend.clone()), queues: tracks };
         queues.iter().try_for_each(|queue| queue.is_within(&scope))?;
         Semaphore::scoped(initial, compatibility, Some(scope))
     }

@@ -1,10 +1,11 @@
-//! verification.md: its generated tables, and the names in it.
+//! The generated tables, and the names in them and in verification.md.
 
 use std::ops::Range;
 
 use super::{Result, Table, loom, orderings, read, root, seeded, shuttle, spin};
 
-const PATH: &str = "verification.md";
+const PATH: &str = "docs/checks.md";
+const ARGUMENT: &str = "verification.md";
 
 /// A row's name, and its other cells.
 type Row = (String, Vec<String>);
@@ -46,10 +47,11 @@ fn is_test(name: &str) -> bool {
     })
 }
 
-/// In the document, `a::b` in lower case is a check, `a/b` is a file, *a b* is a seeded bug, and
+/// In the two pages, `a::b` in lower case is a check, `a/b` is a file, *a b* is a seeded bug, and
 /// each row of a generated table is what its table says.
 pub fn check_names() -> Result<bool> {
-    let (text, bugs, weakenings) = (read(PATH)?, seeded::bugs()?, orderings::weakenings()?);
+    let text = read(ARGUMENT)? + &read(PATH)?;
+    let (bugs, weakenings) = (seeded::bugs()?, orderings::weakenings()?);
     let prose: String = text.split("```").step_by(2).collect();
     let mut missing = Vec::new();
     for name in prose.split('`').skip(1).step_by(2).filter(|name| !name.contains(' ')) {
@@ -69,7 +71,9 @@ pub fn check_names() -> Result<bool> {
     let weakened = rows(&orderings::TABLE)?.into_iter().map(|(name, _)| name);
     missing.extend(weakened.filter(|name| weakenings.iter().all(|(other, _)| other != name)));
 
-    missing.iter().for_each(|name| println!("FAILED: {PATH} names what does not exist: {name}"));
+    missing.iter().for_each(|name| {
+        println!("FAILED: {ARGUMENT} or {PATH} names what does not exist: {name}")
+    });
     let mut passed = missing.is_empty();
     for (name, reason) in
         bugs.iter().filter_map(|(name, bug)| Some((name, bug.edits.as_ref().err()?)))
@@ -78,7 +82,7 @@ pub fn check_names() -> Result<bool> {
         passed = false;
     }
     if passed {
-        println!("every check, file and seeded bug that {PATH} names exists");
+        println!("every check, file and seeded bug that {ARGUMENT} and {PATH} name exists");
     }
     Ok(passed)
 }

@@ -1,4 +1,4 @@
-//! The checks that `model/run` offers. Each gives one table of verification.md.
+//! The checks that `model/run` offers. Each gives one table of docs/checks.md.
 
 mod copy;
 pub mod document;
@@ -22,7 +22,7 @@ pub struct Options<'a> {
     pub write: bool,
 }
 
-/// A table of verification.md. The first column is a row's name.
+/// A table of docs/checks.md. The first column is a row's name.
 pub struct Table {
     pub name: &'static str,
     pub columns: &'static [&'static str],

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::budget::{Charge, Lack, Ledger};
 use super::roll::{Page, Roll};
-use super::{Site, SlabPolicy};
+use super::{DeviceState, SlabPolicy};
 use crate::backend::{Memory, Slab, Unfinished};
 use crate::pool::LARGEST_ALIGNMENT;
 use crate::range::{LARGEST, Moving, Pending, Span, Want};
@@ -23,7 +23,7 @@ pub const NO_METADATA: Error =
 
 pub struct Backing {
     pub memory: Arc<dyn Memory>,
-    pub site: Arc<Site>,
+    pub device: Arc<DeviceState>,
     /// Its route's place in the ledger.
     pub(super) account: usize,
     /// `multiple` is a multiple of the granule, and `largest` a multiple of that.
@@ -62,14 +62,14 @@ impl From<Lack> for Denial {
 
 impl Backing {
     pub(super) fn new(
-        (memory, site): (Arc<dyn Memory>, Arc<Site>),
+        (memory, device): (Arc<dyn Memory>, Arc<DeviceState>),
         account: usize,
         policy: SlabPolicy,
         page: Option<u64>,
     ) -> Self {
         Self {
             memory,
-            site,
+            device,
             account,
             policy,
             page,
@@ -138,7 +138,7 @@ impl Backing {
             }
             Err(error) => {
                 // SAFETY: the slab is new, and was not put to use.
-                _ = self.site.give_back(slab, || unsafe { self.memory.release(slab) });
+                _ = self.device.give_back(slab, || unsafe { self.memory.release(slab) });
                 Err(Denial::of(error, size))
             }
         }
@@ -152,7 +152,7 @@ impl Backing {
     pub(super) unsafe fn remove_slab(&self, ledger: &mut Ledger, address: u64) -> Result<()> {
         let Some((slab, offset)) = self.locate(address) else { return Ok(()) };
         // SAFETY: it came from this memory, and the caller vouches that nothing touches it.
-        self.site.give_back(slab, || unsafe { self.memory.release(slab) })?;
+        self.device.give_back(slab, || unsafe { self.memory.release(slab) })?;
         ledger.refund(self.account, slab.size());
         self.forget(ledger, address - offset);
         Ok(())
@@ -189,7 +189,7 @@ impl Backing {
     ) -> Result<T> {
         self.enrol(ledger, range, (size, page), place).inspect_err(|_| {
             // SAFETY: the range is new, and was not put to use.
-            _ = self.site.give_back(range, || unsafe { self.memory.unreserve(range) });
+            _ = self.device.give_back(range, || unsafe { self.memory.unreserve(range) });
         })
     }
 
@@ -202,7 +202,7 @@ impl Backing {
         let Some((range, _)) = self.locate(start) else { return Ok(()) };
         self.forget(ledger, start);
         // SAFETY: it came from this memory, and the caller vouches that it is empty.
-        self.site.give_back(range, || unsafe { self.memory.unreserve(range) })
+        self.device.give_back(range, || unsafe { self.memory.unreserve(range) })
     }
 
     /// Commits the pages of `span` in one step. After an error, only those that it says are left count.
@@ -338,7 +338,7 @@ impl Backing {
         }
         slabs.insert(start, slab);
         drop(slabs);
-        self.site.list(&slab);
+        self.device.list(&slab);
         ledger.count_slab(self.account, true);
         place(start).ok_or_else(|| {
             self.forget(ledger, start);

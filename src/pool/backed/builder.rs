@@ -13,7 +13,7 @@ use super::meter::Meter;
 use super::pressure::{Pressure, Relief};
 use super::route::{Route, Routes};
 use super::shard::Kind;
-use super::{Core, Door, METERED, Member, Pool, Shard, Site, SlabPolicy};
+use super::{Core, DeviceState, Door, METERED, Member, Pool, Shard, SlabPolicy};
 use crate::backend::Memory;
 use crate::pool::{Block, LARGEST_ALIGNMENT, check_alignment, check_count};
 use crate::range::{LARGEST, Want};
@@ -26,7 +26,7 @@ use crate::{Capabilities, Error, ErrorKind, Properties, Result, Shortage, Visibi
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct PoolBuilder {
-    site: Arc<Site>,
+    device: Arc<DeviceState>,
     members: Vec<Member>,
     budget: u64,
     timeout: Option<Duration>,
@@ -37,9 +37,9 @@ pub struct PoolBuilder {
 }
 
 impl PoolBuilder {
-    pub(super) fn new(site: Arc<Site>) -> Self {
+    pub(super) fn new(device: Arc<DeviceState>) -> Self {
         Self {
-            site,
+            device,
             members: Vec::new(),
             budget: u64::MAX,
             timeout: None,
@@ -124,8 +124,8 @@ impl PoolBuilder {
         let state = u32::from(headroom.floor()) | if self.tracks_peak { METERED } else { 0 };
         Ok(Pool::from_core(Core {
             budget: Budget::new(self.budget, policies),
-            backend: self.site.backend.clone(),
-            site: self.site,
+            backend: self.device.backend.clone(),
+            device: self.device,
             routes: Routes::new(routes),
             notification,
             pins,
@@ -183,7 +183,7 @@ impl PoolBuilder {
             notification: notification.clone(),
             pins: pins.clone(),
             door: door.clone(),
-            backing: Backing::new((memory.clone(), self.site.clone()), account, policy, page),
+            backing: Backing::new((memory.clone(), self.device.clone()), account, policy, page),
             notes: Default::default(),
         };
         let spreads = is_heap && member.shards.is_none() && member.slabs.is_none();
@@ -225,7 +225,7 @@ impl PoolBuilder {
         let memory = member
             .memory
             .clone()
-            .map_or_else(|| self.site.backend.memory(member.properties), Ok)?;
+            .map_or_else(|| self.device.backend.memory(member.properties), Ok)?;
         let is_unit = |unit: u64| unit >= GRANULE && check_alignment(unit).is_ok();
         if !is_unit(memory.alignment()) || !memory.page_size().is_none_or(is_unit) {
             let text = "the memory's alignment or page size is not a power of two from 256 to 2^30";
@@ -249,7 +249,7 @@ impl Core {
         }
         let member = Member::heap().properties(Properties::new(Visibility::Upload));
         let member = member.slabs(SlabPolicy::new().smallest(64 << 10));
-        let cells = PoolBuilder::new(self.site.clone()).member(member).build()?;
+        let cells = PoolBuilder::new(self.device.clone()).member(member).build()?;
         Ok(self.cells.get_or_init(|| cells))
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, OnceLock};
 
-use super::{Member, Pool, PoolBuilder, Site};
+use super::{DeviceState, Member, Pool, PoolBuilder};
 use crate::backend::Backend;
 use crate::backend::host::Host;
 use crate::{Properties, Result};
@@ -10,14 +10,14 @@ use crate::{Properties, Result};
 /// One device. Clones share it and its default pool.
 #[derive(Clone, Debug)]
 pub struct Device {
-    pub(crate) site: Arc<Site>,
+    pub(crate) state: Arc<DeviceState>,
     pool: Arc<OnceLock<Pool>>,
 }
 
 impl Device {
     /// The device of a backend.
     pub fn new(backend: impl Backend) -> Self {
-        Self { site: Site::new(Arc::new(backend)), pool: Arc::default() }
+        Self { state: DeviceState::new(Arc::new(backend)), pool: Arc::default() }
     }
 
     /// The CPU: real memory, and queues that are worker threads.
@@ -36,7 +36,7 @@ impl Device {
     ///
     /// As for [`Backend::memory`].
     pub fn memory(&self, wanted: Properties) -> Result<Arc<dyn crate::backend::Memory>> {
-        self.site.backend.memory(wanted)
+        self.state.backend.memory(wanted)
     }
 
     /// The default pool: no budget, and a heap for each of device, shared and pinned host memory
@@ -50,8 +50,8 @@ impl Device {
             return Ok(pool);
         }
         let kinds = [Properties::DEVICE, Properties::SHARED, Properties::HOST];
-        let members = kinds.into_iter().filter_map(|kind| self.site.backend.memory(kind).ok());
-        let builder = members.fold(PoolBuilder::new(self.site.clone()), |builder, memory| {
+        let members = kinds.into_iter().filter_map(|kind| self.state.backend.memory(kind).ok());
+        let builder = members.fold(PoolBuilder::new(self.state.clone()), |builder, memory| {
             builder.member(Member::heap().memory(memory))
         });
         let pool = builder.build()?;

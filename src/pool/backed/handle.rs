@@ -52,12 +52,12 @@ impl Drop for Closer {
 impl Pool {
     /// Starts to describe a pool of `device`'s memory.
     pub fn builder(device: &Device) -> PoolBuilder {
-        PoolBuilder::new(device.site.clone())
+        PoolBuilder::new(device.state.clone())
     }
 
     pub(super) fn from_core(core: Core) -> Self {
         let core = Arc::new(core);
-        core.site.add_pool(&core);
+        core.device.add_pool(&core);
         let first = match &core.routes.first().shards[0].kind {
             Kind::Fixed(fixed) => Some(fixed.clone()),
             _ => None,

@@ -34,6 +34,7 @@ mod blocking;
 mod budget;
 mod builder;
 mod device;
+mod device_state;
 mod door;
 mod events;
 mod fast;
@@ -48,7 +49,6 @@ mod pressure;
 mod roll;
 mod route;
 mod shard;
-mod site;
 mod sleep;
 mod stages;
 mod store;
@@ -62,6 +62,7 @@ pub use allocation::Allocation;
 pub use blocking::Wait;
 pub use builder::PoolBuilder;
 pub use device::Device;
+pub use device_state::DeviceState;
 pub use door::{Door, Visit};
 pub use fast::{Client, Contention};
 pub use growable::Pages;
@@ -71,7 +72,6 @@ pub use member::{Member, SlabPolicy};
 pub use numbers::MemberStats;
 pub use route::{Footprint, Lane};
 pub use shard::Shard;
-pub use site::Site;
 pub use sleep::Contents;
 pub use stages::{Answer, Refusal, Requester};
 pub use trace::Recording;
@@ -98,7 +98,7 @@ const ASLEEP: u32 = 1 << 12;
 /// What the handles of a pool, its queues and its tear-down share.
 pub struct Core {
     pub backend: Arc<dyn Backend>,
-    pub site: Arc<Site>,
+    pub device: Arc<DeviceState>,
     routes: route::Routes,
     state: AtomicU32,
     budget: budget::Budget,

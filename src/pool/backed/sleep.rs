@@ -201,7 +201,7 @@ impl Core {
     /// Returns whether they gave any.
     fn take_from_other_pools(&self) -> bool {
         let bytes = self.budget.ledger().asleep;
-        let others = self.site.pools().into_iter().filter(|it| !std::ptr::eq(&**it, self));
+        let others = self.device.pools().into_iter().filter(|it| !std::ptr::eq(&**it, self));
         let given = others.flat_map(|other| {
             let kinds = self.routes.iter().filter(|route| route.shards[0].backing.can_sleep());
             kinds.map(move |route| other.spare(route.properties(), bytes))

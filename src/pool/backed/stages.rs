@@ -240,7 +240,8 @@ impl<'pool> Attempt<'pool, '_> {
         else {
             return Ok(());
         };
-        let others = backing.site.pools().into_iter().filter(|it| !std::ptr::eq(&**it, self.core));
+        let others =
+            backing.device.pools().into_iter().filter(|it| !std::ptr::eq(&**it, self.core));
         let kind = backing.memory.properties();
         match others.fold(0, |given, other| given + other.spare(kind, bytes.saturating_sub(given)))
         {

@@ -11,7 +11,7 @@ use crate::backend::{Backend, Slab};
 use crate::sync::shim::{AtomicU64, Mutex};
 use crate::sync::{Published, Registry, pin};
 
-pub struct Site {
+pub struct DeviceState {
     pub backend: Arc<dyn Backend>,
     /// The buffers that are held by address.
     pub raw: Registry<dyn Any + Send + Sync>,
@@ -32,7 +32,7 @@ struct Slabs {
     is_published: bool,
 }
 
-impl Site {
+impl DeviceState {
     pub fn new(backend: Arc<dyn Backend>) -> Arc<Self> {
         Arc::new(Self {
             backend,
@@ -91,7 +91,7 @@ impl Site {
     }
 }
 
-impl fmt::Debug for Site {
+impl fmt::Debug for DeviceState {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.backend.fmt(f)
     }
