@@ -50,9 +50,9 @@ impl Driver {
             Self::Host => {
                 return Err(Error::new(ErrorKind::Unsupported, "the host has no streams"));
             }
-            // SAFETY: the caller's.
+            // SAFETY: `stream` is this device's and outlives the borrow, as this function requires.
             Self::Cuda(cuda) => unsafe { cuda.borrow_stream(stream)? },
-            // SAFETY: the caller's.
+            // SAFETY: as above, and it also outlives the pools that it is used with.
             Self::Hip(hip) => unsafe { hip.borrow_stream(stream)? },
         })
     }
@@ -224,7 +224,8 @@ pub unsafe extern "C" fn fencepool_pool_create(
         let fencepool_device(device, driver) = given("device", device)?;
         let options = match options.is_null() {
             true => fencepool_pool_options::default(),
-            // SAFETY: the caller's, and the size comes first in every version.
+            // SAFETY: it is not null, and has `struct_size` bytes. That field comes first in
+            // every version of the struct.
             false => unsafe {
                 sized::read(options, (*options).struct_size.try_into().unwrap_or(usize::MAX))?
             },
@@ -319,7 +320,7 @@ pub unsafe extern "C" fn fencepool_pool_stats(
 ) -> fencepool_status {
     guard(|| {
         let stats = translate(given("pool", pool)?.0.stats());
-        // SAFETY: the caller's.
+        // SAFETY: `result` is not null, and the header asks that it have `size` bytes.
         unsafe { sized::write(&stats, given("result", NonNull::new(result))?.as_ptr(), size) }
     })
 }

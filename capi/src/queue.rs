@@ -39,7 +39,8 @@ pub unsafe extern "C" fn fencepool_queue_create_on(
 ) -> fencepool_status {
     create(result, || {
         let fencepool_pool(pool, driver) = given("pool", pool)?;
-        // SAFETY: the caller's.
+        // SAFETY: the header asks for a stream of this device that outlives the queue, which is
+        // the borrow's only owner.
         pool.queue_on(unsafe { driver.borrow(stream)? }).map(fencepool_queue)
     })
 }
@@ -105,7 +106,8 @@ pub unsafe extern "C" fn fencepool_free(
     queue: Option<&fencepool_queue>,
     pointer: *mut c_void,
 ) -> fencepool_status {
-    // SAFETY: the caller's.
+    // SAFETY: the header asks that the pointer has no new owner, and that every other queue
+    // which uses it has been recorded or waited for. So the free covers all its work.
     guard(|| unsafe { given("queue", queue)?.0.free_raw(pointer.addr() as u64) })
 }
 
@@ -134,10 +136,10 @@ pub unsafe extern "C" fn fencepool_queue_call(
     guard(|| {
         let (queue, function) = (&given("queue", queue)?.0, given("function", function)?);
         let data = data.expose_provenance();
-        // SAFETY: the caller's.
+        // SAFETY: the header asks for a function that may be called with `data` on another thread.
         let call = move || unsafe { function(ptr::with_exposed_provenance_mut(data)) };
         match queue.gpu_stream() {
-            // SAFETY: the caller's.
+            // SAFETY: the header asks that it make no driver call and wait for no later work.
             Ok(stream) => unsafe { stream.call_host(call) },
             Err(_) => queue.submit([], move |[]| call()),
         }

@@ -69,7 +69,8 @@ pub unsafe extern "C" fn fencepool_semaphore_fail(
     message: *const c_char,
 ) -> fencepool_status {
     guard(|| {
-        // SAFETY: the caller's.
+        // SAFETY: it is not null, and the header asks that it end in a zero byte. It is copied
+        // before the call returns.
         let text = (!message.is_null()).then(|| unsafe { CStr::from_ptr(message) });
         let error = Error::new(ErrorKind::Failed, given("message", text)?.to_string_lossy());
         given("semaphore", semaphore).map(|semaphore| semaphore.0.fail(error))

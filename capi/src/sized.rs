@@ -38,7 +38,8 @@ fn check<T: Growing>(size: usize) -> Result<()> {
 /// `size` bytes can be read at `theirs`.
 pub unsafe fn read<T: Growing>(theirs: *const T, size: usize) -> Result<T> {
     check::<T>(size)?;
-    // SAFETY: the caller's.
+    // SAFETY: `size` bytes can be read there, bytes need no alignment, and `check` has bounded
+    // the size.
     let theirs = unsafe { slice::from_raw_parts(theirs.cast::<u8>(), size) };
     let (known, newer) = theirs.split_at(size.min(size_of::<T>()));
     if newer.iter().any(|&byte| byte != 0) {
@@ -59,7 +60,8 @@ pub unsafe fn read<T: Growing>(theirs: *const T, size: usize) -> Result<T> {
 pub unsafe fn write<T: Growing>(ours: &T, theirs: *mut T, size: usize) -> Result<()> {
     check::<T>(size)?;
     let theirs = theirs.cast::<u8>();
-    // SAFETY: the caller's, and no more is copied than both have.
+    // SAFETY: `size` bytes can be written there. No more is copied than both structs have, and
+    // ours has no padding.
     unsafe {
         theirs.write_bytes(0, size);
         theirs.copy_from_nonoverlapping(ptr::from_ref(ours).cast(), size.min(size_of::<T>()));

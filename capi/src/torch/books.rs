@@ -131,7 +131,8 @@ pub unsafe fn link(device: c_int, key: Key) -> Result<Link> {
         Key::Handle(2) => {
             return Err(invalid("the per-thread default stream cannot be used: create a stream"));
         }
-        // SAFETY: the caller's, and a lasting stream outlives its queue.
+        // SAFETY: the stream is alive now, for the query of its device. Only a lasting stream is
+        // borrowed, and that outlives its queue.
         Key::Handle(_) => unsafe {
             let card = Card::open(Card::open(device)?.context.device_of(key.handle())?)?;
             let queue = match lasting {
@@ -161,7 +162,7 @@ impl Link {
     ///
     /// The stream is alive, and `key` names it.
     pub unsafe fn catch_up(&self, key: Key) -> Result<()> {
-        // SAFETY: the caller's.
+        // SAFETY: `key` names a live stream, and `link` chose the card by that stream's device.
         if self.external { unsafe { self.card.follow(&self.queue, key.handle()) } } else { Ok(()) }
     }
 

@@ -142,7 +142,8 @@ impl Card {
     ///
     /// The stream is alive, and this card's.
     pub unsafe fn follow(&self, queue: &Queue, stream: *mut c_void) -> Result<()> {
-        // SAFETY: the caller's, and it is dropped here.
+        // SAFETY: the stream is this card's and is alive during the call, which the borrow does
+        // not outlast.
         let stream = unsafe { self.cuda.borrow_stream(stream)? };
         let marker = stream.marker()?;
         stream.record(&*marker)?;

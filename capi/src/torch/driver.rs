@@ -81,7 +81,8 @@ impl Context {
     /// The stream is alive. The default stream is this context's.
     pub unsafe fn is_capturing(&self, stream: Handle) -> Result<bool> {
         let mut status = 0;
-        // SAFETY: the caller's, and the result goes to a local.
+        // SAFETY: the stream is alive, `within` makes the default stream this context's, and the
+        // result goes to a local.
         self.within(|| unsafe {
             call!(cuStreamIsCapturing(stream => Handle, &raw mut status => *mut c_int))
         })?;
@@ -94,7 +95,7 @@ impl Context {
     ///
     /// As for [`is_capturing`](Self::is_capturing).
     pub unsafe fn is_idle(&self, stream: Handle) -> Result<bool> {
-        // SAFETY: the caller's.
+        // SAFETY: both calls need only that the stream is alive, as this function requires.
         unsafe {
             let query = || call!(cuStreamQuery(stream => Handle));
             Ok(!self.is_capturing(stream)? && self.within(query).is_ok())
@@ -132,7 +133,8 @@ impl Context {
 /// The context is alive.
 unsafe fn within(context: Handle, calls: impl FnOnce() -> Result<()>) -> Result<()> {
     let mut mode = CU_STREAM_CAPTURE_MODE_RELAXED;
-    // SAFETY: the caller's. The pop undoes the push, and the second exchange the first.
+    // SAFETY: a live context may be pushed. The pop undoes the push, and the second exchange
+    // the first. The results go to locals.
     unsafe {
         let mut exchange =
             || call!(cuThreadExchangeStreamCaptureMode(&raw mut mode => *mut c_uint));

@@ -68,7 +68,8 @@ pub unsafe extern "C" fn fencepool_torch_alloc(
             return Ok(ptr::null_mut());
         }
         let home = lasting(device, stream);
-        // SAFETY: the caller's.
+        // SAFETY: the header asks for a live stream. It has just been marked as lasting, which the
+        // promise to forget it before its destruction allows.
         let (address, _) =
             unsafe { tensors::alloc(device, home, (size as u64, 1), Care::PoolOnly)? };
         Ok(ptr::with_exposed_provenance_mut(address as usize))
@@ -98,7 +99,7 @@ pub unsafe extern "C" fn fencepool_torch_record_stream(
 ) -> fencepool_status {
     // The default stream's handle does not say whose it is, so it stands for every device's.
     let record = |card: &Card| {
-        // SAFETY: the caller's.
+        // SAFETY: the header asks that the stream stay alive until it is forgotten.
         unsafe { tensors::record_stream(pointer.addr() as u64, lasting(card.device, stream)) }
     };
     guard(|| Card::all().into_iter().try_for_each(record))

@@ -23,7 +23,7 @@ unsafe fn repeat_on(device: c_int, key: Key) -> Result<Option<Link>> {
     books.has_seen_external |= !lasting;
     let repeats = lasting && books.captures == 0;
     drop(books);
-    // SAFETY: the caller's.
+    // SAFETY: `link` needs only a live stream, as this function does.
     repeats.then(|| unsafe { link(device, key) }).transpose()
 }
 
@@ -55,7 +55,7 @@ fn close(is_chosen: impl Fn(Key, &Link) -> bool) -> Vec<Event> {
 pub unsafe fn recorded(event: usize, device: c_int, key: Key) -> Result<()> {
     expose(|other, _| other == key);
     forget_event(event);
-    // SAFETY: the caller's.
+    // SAFETY: PyTorch is recording on the stream, so it is alive.
     if let Some(link) = unsafe { repeat_on(device, key)? } {
         let ours = link.record(key)?;
         let _replaced = books().events.insert(event, ours);
@@ -68,9 +68,9 @@ pub unsafe fn recorded(event: usize, device: c_int, key: Key) -> Result<()> {
 /// The stream is alive.
 pub unsafe fn waited(event: usize, device: c_int, key: Key) -> Result<()> {
     let ours = books().events.get(&event).cloned();
-    // SAFETY: the caller's.
+    // SAFETY: PyTorch is making the stream wait, so it is alive.
     match (ours, unsafe { repeat_on(device, key)? }) {
-        // SAFETY: the caller's.
+        // SAFETY: it is still alive, and `link.card` is its device.
         (Some(ours), Some(link)) if !unsafe { link.card.context.is_capturing(key.handle())? } => {
             link.queue.wait(&ours)
         }

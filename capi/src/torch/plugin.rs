@@ -45,7 +45,7 @@ unsafe extern "C" fn fencepool_plugin_alloc(
     result: Option<&mut MaybeUninit<Grant>>,
 ) -> fencepool_status {
     let home = Key::new(device, stream);
-    // SAFETY: the module's.
+    // SAFETY: it is PyTorch's current stream, on which the tensor is about to be used.
     let alloc = || unsafe { tensors::alloc(device, home, (size, ALIGNMENT), Care::MakeRoom) };
     answer(result, Grant::default(), || alloc().map(Grant::from))
 }
@@ -141,7 +141,7 @@ unsafe extern "C" fn fencepool_plugin_event_recorded(
     device: c_int,
     stream: *mut c_void,
 ) -> fencepool_status {
-    // SAFETY: the module's.
+    // SAFETY: the hook runs inside PyTorch's own record on this stream, which is alive.
     guard(|| unsafe { order::recorded(event, device, Key::new(device, stream)) })
 }
 
@@ -151,7 +151,7 @@ unsafe extern "C" fn fencepool_plugin_event_awaited(
     device: c_int,
     stream: *mut c_void,
 ) -> fencepool_status {
-    // SAFETY: the module's.
+    // SAFETY: the hook runs inside PyTorch's own wait on this stream, which is alive.
     guard(|| unsafe { order::waited(event, device, Key::new(device, stream)) })
 }
 

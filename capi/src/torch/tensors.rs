@@ -35,7 +35,7 @@ pub unsafe fn alloc(
     (size, alignment): (u64, u64),
     care: Care,
 ) -> Result<(u64, u64)> {
-    // SAFETY: the caller's.
+    // SAFETY: `home` is alive for the whole of this call.
     let (link, capturing) = unsafe { enter(device, home)? };
     let card = if link.card.device == device { link.card } else { Card::open(device)? };
     let ask = |request: Request| match (capturing, link.external) {
@@ -80,21 +80,21 @@ unsafe fn enter(device: c_int, key: Key) -> Result<(Link, bool)> {
     let (capturing, now) = (books.captures > 0, books.clock);
     let Some(known) = books.streams.get_mut(&key) else {
         drop(books);
-        // SAFETY: the caller's.
+        // SAFETY: both need only that the stream is alive during this call.
         return unsafe { link(device, key).and_then(|_| enter(device, key)) };
     };
     let link = known.link.clone();
     if link.external && !capturing {
         let (last, has_freed) = (known.id, !known.held.is_empty());
         drop(books);
-        // SAFETY: the caller's.
+        // SAFETY: the stream is alive during this call. Only its id is kept.
         let id = unsafe { link.card.cuda.stream_id(key.handle())? };
         if last.is_some_and(|last| last != id) {
             // This stream has the handle of a destroyed one, and is not ordered after its work.
             link.card.context.synchronize()?;
         }
         if has_freed {
-            // SAFETY: the caller's.
+            // SAFETY: `link` is the queue of `key`, whose stream is still alive.
             unsafe { link.catch_up(key)? };
         }
         books = super::books::books();
@@ -178,7 +178,7 @@ pub fn finish_free(mut tensor: Tensor) -> Result<()> {
 pub unsafe fn record_stream(address: u64, user: Key) -> Result<()> {
     let found = books().tensors.get(&address).map(|tensor| (tensor.card.device, tensor.home));
     let Some((device, _)) = found.filter(|&(_, home)| home != user) else { return Ok(()) };
-    // SAFETY: the caller's.
+    // SAFETY: `user` is alive, and is borrowed only if it lasts.
     let link = unsafe { link(device, user)? };
     let mut books = books();
     let tensor = books.tensors.get_mut(&address).ok_or_else(|| not_live(address))?;
@@ -197,7 +197,7 @@ pub unsafe fn record_stream(address: u64, user: Key) -> Result<()> {
 pub unsafe fn forget(handle: usize) -> Result<()> {
     let key = Key::Handle(handle);
     let link = books().streams.get(&key).map(|known| known.link.clone());
-    // SAFETY: the caller's.
+    // SAFETY: `link` is the queue of `key`, whose stream is yet to be destroyed.
     link.iter().try_for_each(|link| unsafe { link.catch_up(key) })?;
     let mut books = books();
     books.release_at_home(key, u64::MAX);
