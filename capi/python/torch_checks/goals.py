@@ -26,6 +26,8 @@ from workloads import WORKLOADS
 OURS, THEIRS = "fencepool", ("default", "expandable")
 # The card that every workload has to finish on, over its live peak.
 TIGHT = 1.02
+# The largest card that `--least` tries, in per cent of the live peak.
+MOST = 163
 # Kernels that add in no fixed order make two runs differ by up to this much.
 TOLERANCE = 2e-3
 T = TypeVar("T")
@@ -97,7 +99,9 @@ def memory(name: str) -> list[str]:
     missed = []
     for late in (True,) if ON_GPU else (True, False):
         runs = [in_child(partial(run, name, allocator, late)) for allocator in (OURS, *THEIRS)]
-        ours, *theirs = (ended for ended in runs if ended)
+        ours, theirs = runs[0], [ended for ended in runs[1:] if ended]
+        if ours is None:
+            return [*missed, f"{name}: runs out of memory on the whole card"]
         card = int(ours.live * TIGHT)
         tight = in_child(partial(run, name, OURS, late, card))
         when = "on the GPU" if ON_GPU else "late" if late else "at once"
@@ -110,7 +114,7 @@ def memory(name: str) -> list[str]:
             missed.append(f"{name}, {when}: no less memory than PyTorch")
         if tight is None:
             missed.append(f"{name}, {when}: does not finish in {card} bytes")
-        if ON_GPU and not all(agrees(it, theirs[0]) for it in (ours, tight) if it):
+        if ON_GPU and theirs and not all(agrees(it, theirs[0]) for it in (ours, tight) if it):
             results = [it.results for it in (*runs, tight) if it]
             missed.append(f"{name}: the results differ: {results}")
     return missed
@@ -121,12 +125,13 @@ def least(name: str) -> list[str]:
     ours = in_child(partial(run, name, OURS))
     assert ours
     for allocator in THEIRS:
-        fails, passes = 99, 163
+        fails, passes = 100, MOST + 1
         while passes - fails > 1:
             percent = (fails + passes) // 2
             ended = in_child(partial(run, name, allocator, card=ours.live * percent // 100))
             fails, passes = (fails, percent) if ended else (percent, passes)
-        print(f"{name}: {allocator} needs {passes}% of the live peak", flush=True)
+        need = passes if passes <= MOST else f"over {MOST}"
+        print(f"{name}: {allocator} needs {need}% of the live peak", flush=True)
     return []
 
 
@@ -154,9 +159,8 @@ def speed() -> list[str]:
     missed = []
     for at, stream in enumerate(("default", "side")):
         ours, theirs = (min(pair[who][at] for pair in rounds) for who in (0, 1))
-        print(
-            f"torch.empty, {stream} stream: {ours:.0f} ns, and PyTorch's {theirs:.0f}", flush=True
-        )
+        times = f"{ours:.0f} ns, which is {ours / theirs:.2f} of PyTorch's {theirs:.0f}"
+        print(f"torch.empty, {stream} stream: {times}", flush=True)
         missed += [f"torch.empty is slower on the {stream} stream"] * (ours > theirs)
     return missed
 

@@ -4,6 +4,7 @@ import ctypes
 import random
 from dataclasses import dataclass, field
 
+import fencepool_torch
 import torch
 from support import MIB, ON_GPU, check, empty, overlap, span
 from torch import Tensor, cuda
@@ -100,3 +101,10 @@ def shuffled_streams_with_room() -> None:
 def shuffled_streams_at_the_budget() -> None:
     shuffle(2)
     assert cuda.max_memory_reserved() <= BUDGET
+
+
+@check(only="stand-in", environment={"STAND_IN_CAPACITY": str(BUDGET)})
+def shuffled_streams_on_a_full_card() -> None:
+    """Each class of sizes then needs the pages of the others."""
+    shuffle(3)
+    assert fencepool_torch.stats()["exhausted"] or fencepool_torch.stats()["waits"]

@@ -92,6 +92,16 @@ def another_version_gets_the_pluggable_allocator() -> None:
         empty(2 * SIZE)
 
 
+@check(install=None, only="stand-in", environment={"STAND_IN_DEVICES": "2"})
+def the_pluggable_allocator_takes_slabs_that_peers_can_reach() -> None:
+    torch.__version__ = "2.99.0"
+    with warnings.catch_warnings(record=True):
+        fencepool_torch.install()
+    # The stand-in ends the process if a copy touches a page that its device has no access to.
+    empty(device="cuda:0").to("cuda:1")
+    assert fencepool_torch.stats(0)["commits"] == 1
+
+
 @check(install={"slabs": True})
 def slabs_can_be_chosen() -> None:
     empty()

@@ -13,7 +13,7 @@ use fencepool::backend::cuda::Cuda;
 use fencepool::{Device, ErrorKind, Pool, Queue, Result};
 
 use super::driver::Context;
-use super::lock;
+use super::{classes, lock};
 use crate::status::invalid;
 
 pub struct Settings {
@@ -71,15 +71,14 @@ impl Card {
         if let Some(card) = cards.get(&device) {
             return Ok(card);
         }
-        let &Settings { budget, timeout, slabs } = settings()?;
+        let settings @ &Settings { budget, slabs, .. } = settings()?;
         let cuda = Cuda::without_cudarc(
             device.try_into().map_err(|_| invalid("the device is negative"))?,
         )?;
         let cuda = if slabs { cuda.with_slabs() } else { cuda };
         // SAFETY: PyTorch's rule is the same: a program keeps the tensors that its graph touches.
         let cuda = unsafe { cuda.with_announced_captures() };
-        let builder = Pool::builder(&Device::new(cuda.clone()));
-        let pool = builder.budget(budget).timeout(timeout).build()?;
+        let pool = classes::pool(&Device::new(cuda.clone()), settings)?;
         // SAFETY: every context has a default stream, which is never destroyed.
         let default = Arc::new(pool.queue_on(unsafe { cuda.borrow_stream(ptr::null_mut())? })?);
         let (limit, (live, held, committed)) = (AtomicU64::new(budget), Default::default());

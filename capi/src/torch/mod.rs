@@ -5,6 +5,7 @@
 
 mod books;
 mod card;
+mod classes;
 mod driver;
 mod held;
 mod order;
