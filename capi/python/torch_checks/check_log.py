@@ -98,6 +98,8 @@ class Checker:
         self.moving: deque[tuple[Pages, list[tuple[int, int, Buffer]]]] = deque()
         self.counts: Counter[str] = Counter()
         self.live = self.peak_live = self.committed = self.peak_committed = 0
+        # Leaves out what one request took and gave back.
+        self.peak_kept = 0
 
     def snapshot(self, stream: str) -> Clock:
         """All that has finished once `stream` has run what it holds now."""
@@ -211,6 +213,7 @@ class Checker:
         self.require_vacant(start, end, op["stream"])
         self.tenants.assign(start, end, buffer)
         buffer.touches[op["stream"]] = self.now
+        self.peak_kept = max(self.peak_kept, self.committed)
 
     def apply(self, op: Row) -> None:
         stream, name = op["stream"], op["id"]
@@ -279,6 +282,7 @@ def check(trace: str, log: str) -> dict[str, float]:
         "operations": row,
         "peak_live_bytes": checker.peak_live,
         "peak_committed_bytes": checker.peak_committed,
+        "peak_kept_bytes": checker.peak_kept,
         "overhead": round(checker.peak_committed / max(checker.peak_live, 1), 4),
         **{
             f"{name}s": checker.counts[name]

@@ -19,6 +19,7 @@ import check_log
 import fencepool_torch
 import torch
 from fencepool_torch import _native
+from replay import replay
 from support import MIB, ON_GPU, count
 from torch import cuda
 from workloads import WORKLOADS
@@ -85,7 +86,8 @@ def run(name: str, allocator: str, late: bool = True, card: int | None = None) -
             assert not ctypes.CDLL(None).stand_in_end_log(), f"cannot write {files}"
             figures = check_log.check(*files)
             assert figures["peak_live_bytes"] == ended.live, figures
-            assert figures["peak_committed_bytes"] == taken == cuda.max_memory_reserved(), figures
+            assert figures["peak_committed_bytes"] == taken, (figures, taken)
+            assert figures["peak_kept_bytes"] == cuda.max_memory_reserved(), figures
     return ended
 
 
@@ -120,18 +122,40 @@ def memory(name: str) -> list[str]:
     return missed
 
 
-def least(name: str) -> list[str]:
-    """Bisects for the smallest card that PyTorch finishes on, to 1% of the live peak."""
-    ours = in_child(partial(run, name, OURS))
-    assert ours
+def replay_fits(trace: str, allocator: str, card: int) -> bool:
+    os.environ["STAND_IN_LATE"] = "1"
+    choose(allocator, card)
+    # PyTorch warns of every page that it cannot map. An exception still reaches the parent.
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
+    return replay(trace)
+
+
+def bisect(name: str, live: int, trace: str) -> None:
+    """Prints the smallest card that PyTorch finishes on, to 1% of the live peak.
+
+    On the stand-in it replays the workload's trace, which spares the time of the model.
+    """
     for allocator in THEIRS:
         fails, passes = 100, MOST + 1
         while passes - fails > 1:
             percent = (fails + passes) // 2
-            ended = in_child(partial(run, name, allocator, card=ours.live * percent // 100))
-            fails, passes = (fails, percent) if ended else (percent, passes)
+            card = live * percent // 100
+            if ON_GPU:
+                fits = bool(in_child(partial(run, name, allocator, card=card)))
+            else:
+                fits = in_child(partial(replay_fits, trace, allocator, card))
+            fails, passes = (fails, percent) if fits else (percent, passes)
         need = passes if passes <= MOST else f"over {MOST}"
         print(f"{name}: {allocator} needs {need}% of the live peak", flush=True)
+
+
+def least(name: str) -> list[str]:
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["LOGS"] = folder
+        ours = in_child(partial(run, name, OURS))
+        if ours is None:
+            return [f"{name}: runs out of memory on the whole card"]
+        bisect(name, ours.live, f"{folder}/{name}-trace.csv")
     return []
 
 

@@ -103,7 +103,7 @@ def shuffled_streams_at_the_budget() -> None:
     assert cuda.max_memory_reserved() <= BUDGET
 
 
-@check(only="stand-in", environment={"STAND_IN_CAPACITY": str(BUDGET)})
+@check(only="stand-in", environment={"STAND_IN_CAPACITY": str(BUDGET // 2)})
 def shuffled_streams_on_a_full_card() -> None:
     """Each class of sizes then needs the pages of the others."""
     shuffle(3)
