@@ -247,11 +247,13 @@ pub unsafe trait Memory: Debug + Send + Sync + 'static {
     ///
     /// # Errors
     ///
-    /// Whatever the driver reports. The pool then never uses the place again.
+    /// Whatever the driver reports. The pool then never uses the place again, and gives no page back
+    /// until another try succeeds.
     ///
     /// # Safety
     ///
-    /// The place was retired through this object, and nothing touches the page there any more.
+    /// The place was retired through this object, or a `remap` that failed has left it mapped,
+    /// and nothing touches the page there any more.
     unsafe fn unmap(&self, range: &Slab, offset: u64) -> Result<()> {
         let _ = (range, offset);
         Err(no_moves())

@@ -183,7 +183,8 @@ impl Queue {
     /// Frees `buffer` in this queue's order: work enqueued here so far may still use it.
     ///
     /// On the queue that it came from, this is the same as dropping it. On another, its home queue
-    /// counts only up to the allocation, unless it declared a use.
+    /// counts only up to the allocation, unless it declared a use. If this queue has declared none,
+    /// the call does so as [`record_use`](Self::record_use) would, and like that may allocate.
     #[inline(always)]
     pub fn free(&self, buffer: Buffer) {
         let birth = buffer.birth();

@@ -132,3 +132,20 @@ fn work_on_the_old_place_comes_ahead_of_the_new_owners() -> Result<()> {
     assert!(is_all(&whole, 2)? && is_all(&kept[0], 1)?);
     Ok(())
 }
+
+#[test]
+fn no_page_goes_back_while_an_old_place_will_not_unmap() -> Result<()> {
+    let sim = Sim::new();
+    let [a] = queues(&pool(&sim, 6 * PAGE));
+    sim.set_fault(|call| matches!(call, Call::Unmap { .. }).then(unplugged));
+    drop((with_gaps(&a)?, a.alloc(at_once(3 * PAGE))?));
+    finish(&sim, &a);
+    for _ in 0..2 {
+        assert!(a.pool().trim(0).is_err());
+        assert_balanced(&sim, a.pool());
+    }
+    sim.set_fault(|_| None);
+    a.pool().trim(0)?;
+    assert_eq!([sim.committed_bytes(), a.pool().stats().committed_bytes], [0, 0]);
+    Ok(())
+}

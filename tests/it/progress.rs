@@ -278,3 +278,83 @@ fn a_request_takes_pending_memory_and_new_pages_together() -> Result<()> {
     assert!(matches!(pool.acquire(request, ANYONE)?, Outcome::NeedsWait(_)));
     Ok(())
 }
+
+#[test]
+fn a_request_grows_the_shard_that_has_part_of_a_page() -> Result<()> {
+    for (pages, member) in [(64, Member::heap()), (4, Member::heap().shards(2))] {
+        for is_quarantined in [false, true] {
+            let sim = Sim::new();
+            let pool = builder(&sim).budget(pages * PAGE).member(member.clone()).build()?;
+            let [a, b] = queues(&pool);
+            let small = Some(a.alloc(1000)?).filter(|_| !is_quarantined);
+            if is_quarantined {
+                sim.fail(a.stream(), unplugged());
+                assert!(a.synchronize(Deadline::NEVER).is_err());
+            }
+            drop((b.alloc(at_once(pages * PAGE - PAGE / 2))?, small));
+            assert_balanced(&sim, &pool);
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_free_wakes_a_request_that_a_slab_policy_held_back() -> Result<()> {
+    let policy = fencepool::SlabPolicy::new();
+    for policy in [policy.most(1), policy.largest_pool(2 * PAGE)] {
+        let sim = with_slabs();
+        sim.set_pace(Pace::WhenAwaited);
+        let pool = builder(&sim).member(Member::heap().slabs(policy)).build()?;
+        let [a, b] = queues(&pool);
+        let (held, before) = (a.alloc(PAGE)?, refusals(&pool));
+        let _larger = b.alloc_transient(2 * PAGE)?;
+        until(|| refusals(&pool) > before + 1);
+        drop(held);
+        finish(&sim, &a);
+        until(|| pool.stats().reserved_bytes == 2 * PAGE);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_request_hears_that_work_on_its_own_queue_has_failed() -> Result<()> {
+    let pool = Pool::builder(&Device::host()).budget(PAGE).build()?;
+    let (queue, (go, wait)) = (pool.queue()?, mpsc::channel::<()>());
+    let all = queue.alloc(PAGE)?;
+    queue.submit([&all], move |_| wait.recv().expect("it is meant to fail"))?;
+    thread::scope(|threads| {
+        let request = threads.spawn(|| queue.alloc(Request::new(256).deadline(patience())));
+        until(|| refusals(&pool) > 1);
+        drop(go);
+        assert_error(request.join().unwrap(), ErrorKind::Failed, "meant to fail");
+    });
+    Ok(())
+}
+
+#[test]
+fn a_request_that_quarantine_keeps_off_the_device_fails() -> Result<()> {
+    for sim in both_kinds() {
+        sim.set_capacity(4 * PAGE);
+        let [a, b] = queues(&builder(&sim).build()?);
+        drop(a.alloc(3 * PAGE)?);
+        sim.fail(a.stream(), unplugged());
+        assert!(a.synchronize(Deadline::NEVER).is_err());
+        assert_eq!(b.alloc(at_once(2 * PAGE)).unwrap_err().kind(), ErrorKind::Quarantined);
+        b.alloc(at_once(PAGE))?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_panic_whose_payload_panics_fails_its_queue() -> Result<()> {
+    struct Payload;
+    impl Drop for Payload {
+        fn drop(&mut self) {
+            panic!("again");
+        }
+    }
+    let queue = Device::host().queue()?;
+    queue.submit([&queue.alloc(1)?], |_| std::panic::panic_any(Payload))?;
+    assert_error(queue.synchronize(patience()), ErrorKind::Failed, "panicked");
+    Ok(())
+}

@@ -130,14 +130,18 @@ fn serve((jobs, arrived): &(Mutex<Jobs>, Condvar)) {
                 Ok(())
             }
         }));
-        error = error.or(outcome.unwrap_or_else(|panic| Err(panicked(&*panic))).err());
+        error = error.or(outcome.unwrap_or_else(|panic| Err(panicked(panic))).err());
     }
 }
 
-fn panicked(panic: &(dyn Any + Send)) -> Error {
+fn panicked(panic: Box<dyn Any + Send>) -> Error {
     let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref().copied());
     let text = text.unwrap_or("no message");
-    Error::new(ErrorKind::Failed, format_args!("a closure on the queue panicked: {text}"))
+    let error =
+        Error::new(ErrorKind::Failed, format_args!("a closure on the queue panicked: {text}"));
+    // Its drop is the user's code too.
+    std::mem::forget(catch_unwind(AssertUnwindSafe(|| drop(panic))));
+    error
 }
 
 fn ours(marker: &dyn Marker) -> Result<&HostMarker> {

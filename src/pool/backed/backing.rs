@@ -21,6 +21,8 @@ const NO_ADDRESS: u64 = 1 << 63;
 pub const NO_METADATA: Error =
     Error::fixed(ErrorKind::OutOfMemory, "no host memory for a heap's metadata");
 
+pub type Stuck = Arc<Mutex<Vec<(Slab, u64)>>>;
+
 pub struct Backing {
     pub memory: Arc<dyn Memory>,
     pub device: Arc<DeviceState>,
@@ -34,6 +36,9 @@ pub struct Backing {
     slabs: Mutex<BTreeMap<u64, Slab>>,
     /// The old places of pages that have moved. Only the ledger's holder changes it.
     pub(super) retired: Mutex<Vec<Moving>>,
+    /// The places that the driver would not unmap, in any backing of the member. Each keeps a page
+    /// that may by now lie anywhere, so while there is one, no page is given back.
+    pub(super) stuck: Stuck,
     pub(super) roll: Mutex<Roll>,
 }
 
@@ -62,7 +67,7 @@ impl From<Lack> for Denial {
 
 impl Backing {
     pub(super) fn new(
-        (memory, device): (Arc<dyn Memory>, Arc<DeviceState>),
+        (memory, device, stuck): (Arc<dyn Memory>, Arc<DeviceState>, Stuck),
         account: usize,
         policy: SlabPolicy,
         page: Option<u64>,
@@ -75,6 +80,7 @@ impl Backing {
             page,
             slabs: Mutex::default(),
             retired: Mutex::default(),
+            stuck,
             roll: Mutex::default(),
         }
     }
@@ -250,7 +256,7 @@ impl Backing {
     /// They are committed, and the places from `address` on lie in one range and are not.
     pub(super) unsafe fn remap(&self, from: &[Moving], address: u64) -> Result<(), Unfinished> {
         let from = from.iter().flat_map(|moving| self.pages(moving.span)).collect::<Vec<_>>();
-        // SAFETY: the caller's.
+        // SAFETY: the two calls have one contract.
         unsafe { self.remap_pages(&from, address) }
     }
 
@@ -266,7 +272,9 @@ impl Backing {
     ) -> Result<(), Unfinished> {
         let ((range, offset), page) = self.locate(address).zip(self.page).ok_or(NO_METADATA)?;
         // SAFETY: all the ranges came from this memory, and the caller vouches for the pages.
-        unsafe { self.memory.remap(from, &range, offset) }?;
+        unsafe { self.memory.remap(from, &range, offset) }.inspect_err(|unfinished| {
+            self.stuck.lock().extend((0..unfinished.left).map(|at| (range, offset + at * page)));
+        })?;
         let span = Span { node: 0, start: address, size: from.len() as u64 * page };
         self.roll.lock().set(span, page, Page::Awake);
         Ok(())
@@ -279,9 +287,27 @@ impl Backing {
     /// The span is retired, and all work on it has completed.
     pub(super) unsafe fn unmap(&self, span: Span) -> Result<()> {
         self.roll.lock().remove_all(span);
-        // SAFETY: the range came from this memory, and the caller vouches for the pages.
-        self.pages(span)
-            .try_for_each(|(range, offset)| unsafe { self.memory.unmap(&range, offset) })
+        // SAFETY: the caller vouches for the pages.
+        unsafe { self.unmap_places(self.pages(span)) }
+    }
+
+    /// Tries again with the places that are stuck. They stay out of use in any case.
+    pub(super) fn unmap_stuck(&self) -> Result<()> {
+        let stuck = std::mem::take(&mut *self.stuck.lock());
+        // SAFETY: a place is stuck only once nothing touches it.
+        unsafe { self.unmap_places(stuck.into_iter()) }
+    }
+
+    /// From the first that fails on, they are stuck.
+    unsafe fn unmap_places(&self, mut places: impl Iterator<Item = (Slab, u64)>) -> Result<()> {
+        while let Some((range, offset)) = places.next() {
+            // SAFETY: the range came from this memory, and the caller vouches for the place.
+            if let Err(error) = unsafe { self.memory.unmap(&range, offset) } {
+                self.stuck.lock().extend([(range, offset)].into_iter().chain(places));
+                return Err(error);
+            }
+        }
+        Ok(())
     }
 
     /// The range of each page in `span`, and its offset there.

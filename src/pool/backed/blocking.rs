@@ -25,6 +25,8 @@ pub struct Wait {
     /// How long it next leaves a driver alone that has no room.
     pause: Duration,
     is_watcher: bool,
+    /// Its queue has been asked to report a failure.
+    is_listening: bool,
     /// The live bytes when it last asked for room in place of giving up. It does so again only if
     /// they have fallen, so its end is not put off for ever.
     live_at_last_call: u64,
@@ -49,6 +51,7 @@ impl Wait {
             deadline,
             pause,
             is_watcher: false,
+            is_listening: false,
             live_at_last_call: u64::MAX,
         })
     }
@@ -99,6 +102,10 @@ impl Wait {
         if self.turn.waited().is_none() {
             event!(DEBUG, size = size, tag = tag, priority = priority, "a request waits");
         }
+        // Until then, pending memory brings another try.
+        if !refusal.is_pending && !std::mem::replace(&mut self.is_listening, true) {
+            self.queue.inspect(|slot| core.listen_for_failure(slot));
+        }
         self.turn.end(refusal);
         // It counts as asleep by now, so a release in the callback wakes it like any other.
         if asks_for_room {
@@ -148,6 +155,14 @@ impl Drop for Alarm {
 impl Core {
     pub fn deadline(&self, request: &Request) -> Deadline {
         request.deadline.or_else(|| self.timeout.map(Deadline::after)).unwrap_or(Deadline::NEVER)
+    }
+
+    /// A stream reports a failure only through a marker, so its work so far gets one. loom's models
+    /// leave that out, for their size.
+    fn listen_for_failure(&self, queue: &Slot) {
+        if let Some(driver) = queue.driver().filter(|_| FULL_SIZE) {
+            driver.arm(queue.open(), &self.tally);
+        }
     }
 
     /// One try for a range that needs no wait.

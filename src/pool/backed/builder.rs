@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::allocator::{Direct, Fixed, Heap};
-use super::backing::Backing;
+use super::backing::{Backing, Stuck};
 use super::budget::Budget;
 use super::headroom::Headroom;
 use super::line::Line;
@@ -178,12 +178,18 @@ impl PoolBuilder {
             alignment: GRANULE,
             largest_alignment: LARGEST_ALIGNMENT,
         };
+        let stuck = Stuck::default();
         let shard = |kind, policy, page| Shard {
             kind,
             notification: notification.clone(),
             pins: pins.clone(),
             door: door.clone(),
-            backing: Backing::new((memory.clone(), self.device.clone()), account, policy, page),
+            backing: Backing::new(
+                (memory.clone(), self.device.clone(), stuck.clone()),
+                account,
+                policy,
+                page,
+            ),
             notes: Default::default(),
         };
         let spreads = is_heap && member.shards.is_none() && member.slabs.is_none();

@@ -25,7 +25,10 @@ impl Route {
 
     fn add_growables(&self) -> Option<(&Shard, &Growables)> {
         let Shard { backing, notification, pins, door, .. } = &self.shards[0];
-        let (page, source) = (backing.page?, (backing.memory.clone(), backing.device.clone()));
+        let (page, source) = (
+            backing.page?,
+            (backing.memory.clone(), backing.device.clone(), backing.stuck.clone()),
+        );
         self.growable.get_or_init(|| {
             Box::new(Shard {
                 // SAFETY: the shards are boxed, and this route owns both them and the result.

@@ -203,8 +203,9 @@ impl Waiter {
         let Refusal { lack, bytes, shard, .. } = self.refusal;
         let growth = match lack {
             Some(Lack::Budget(_)) => outlook.headroom,
-            // Only the driver knows how much it has for the rest.
-            Some(Lack::Driver(_)) => u64::MAX,
+            // Only the driver knows how much it has for the rest, and under a policy a slab that
+            // goes back can make way for a larger one.
+            Some(Lack::Driver(_) | Lack::Policy(_)) => u64::MAX,
             _ if outlook.decommits != self.decommits => u64::MAX,
             _ => 0,
         };

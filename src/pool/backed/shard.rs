@@ -75,6 +75,7 @@ impl Shard {
     /// Gives back idle memory outside `keep`, until the pool holds `goal` bytes at most.
     pub(super) fn shrink(&self, ledger: &mut Ledger, goal: u64, keep: &Range<u64>) -> Result<()> {
         let before = ledger.committed;
+        self.backing.unmap_stuck()?;
         let result = self.allocator().shrink(&self.backing, ledger, goal, keep);
         if ledger.committed != before || result.is_err() {
             self.notification.signal();

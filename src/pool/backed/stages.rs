@@ -176,6 +176,7 @@ impl<'pool> Attempt<'pool, '_> {
         self.move_pages()?;
         self.close_every_epoch()?;
         self.grow_after_a_trim()?;
+        self.grow_another_shard()?;
         Ok(self.check_quarantine()?)
     }
 
@@ -338,6 +339,24 @@ impl<'pool> Attempt<'pool, '_> {
         })
     }
 
+    /// Another shard may have room in a page that it cannot give back, and so need fewer new ones.
+    fn grow_another_shard(&mut self) -> Stage<'pool> {
+        let (own, denial) = (self.target, self.denial.clone());
+        if denial.is_none() || own.shard.backing.page.is_none() || own.place.is_some() {
+            return Ok(());
+        }
+        for shard in own.siblings().skip(1) {
+            if shard.allocator().free_and_quarantined().0 != 0 {
+                (self.target.shard, self.denial) = (shard, denial.clone());
+                self.with_ledger(|this, ledger| this.commit_making_room(ledger, this.reach))?;
+                self.move_pages()?;
+                self.grow_after_a_trim()?;
+            }
+        }
+        (self.target, self.denial) = (own, denial);
+        Ok(())
+    }
+
     /// Promise 7: a request that cannot fit beside quarantined memory fails at once.
     fn check_quarantine(&self) -> Result<()> {
         let (Target { shard, want, .. }, mut everywhere) = (self.target, 0);
@@ -355,7 +374,8 @@ impl<'pool> Attempt<'pool, '_> {
         let (policy, demand) = (shard.backing.policy, self.target.demand(None, Effort::Usual));
         let in_policy = if own.slabs < policy.most { policy.largest_pool } else { 0 };
         let in_budget = self.core.budget.limit().saturating_sub(everywhere);
-        let growth = in_budget.min(in_policy.saturating_sub(own.bytes));
+        let in_member = in_policy.min(shard.backing.memory.capacity());
+        let growth = in_budget.min(in_member.saturating_sub(own.bytes));
         let rooms =
             self.target.siblings().map(|it| it.allocator().room(&it.backing, &demand, growth));
         match (want.size * u64::from(self.count), rooms.max().unwrap_or(0)) {

@@ -71,7 +71,7 @@ impl Heap {
         if let Err(Unfinished { error, left, .. }) = unsafe { backing.remap(&moving, place.start) }
         {
             sources.extend(moving);
-            // Places that the driver would not unmap again stay withdrawn. They hold no memory.
+            // Places that the driver would not unmap again stay withdrawn.
             let unmapped = size - left * backing.page.unwrap_or(0);
             self.with(&Table, |ranges| {
                 let hole =
