@@ -147,5 +147,5 @@ fn streams_that_take_long_turns() -> Result<()> {
 
 #[test]
 fn streams_that_interleave() -> Result<()> {
-    takes_at_most(&mixed(22, 4, 7, 100), 64 * KIB, 120, [1318, 9, 582, 4, 4])
+    takes_at_most(&mixed(22, 4, 7, 100), 64 * KIB, 120, [1296, 9, 479, 6, 0])
 }

@@ -144,8 +144,9 @@ fn no_page_goes_back_while_an_old_place_will_not_unmap() -> Result<()> {
         assert!(a.pool().trim(0).is_err());
         assert_balanced(&sim, a.pool());
     }
+    assert_eq!(a.pool().close(patience()).unwrap_err().kind(), unplugged().kind());
     sim.set_fault(|_| None);
-    a.pool().trim(0)?;
+    a.pool().close(patience())?;
     assert_eq!([sim.committed_bytes(), a.pool().stats().committed_bytes], [0, 0]);
     Ok(())
 }

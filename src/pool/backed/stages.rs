@@ -327,7 +327,8 @@ impl<'pool> Attempt<'pool, '_> {
             let others = this.core.shards().filter(|&other| !std::ptr::eq(other, shard));
             let spare: u64 =
                 others.map(|it| it.allocator().spare(&it.backing, &(0..0), want.size)).sum();
-            let usable = shard.allocator().within(&this.reach);
+            let waiting = this.request.allows_wait().then(|| this.reach.waiting());
+            let usable = shard.allocator().within(waiting.as_ref().unwrap_or(&this.reach));
             if (spare + usable).saturating_add(ledger.headroom()) < want.size {
                 return Ok(());
             }
@@ -335,7 +336,8 @@ impl<'pool> Attempt<'pool, '_> {
             this.core.shards().try_for_each(|shard| shard.shrink(ledger, 0, &(0..0)))?;
             let is_settled =
                 ledger.committed == before && matches!(this.denial, Some((Lack::Driver(_), _)));
-            if is_settled { Ok(()) } else { this.commit(ledger, this.reach, Effort::Thorough) }
+            let mut reaches = [this.reach].into_iter().chain(waiting).filter(|_| !is_settled);
+            reaches.try_for_each(|reach| this.commit(ledger, reach, Effort::Thorough))
         })
     }
 

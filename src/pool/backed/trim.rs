@@ -84,6 +84,10 @@ impl Core {
                 let text = "the pool keeps the memory that failed timelines may still touch";
                 return Some(Err(Error::fixed(ErrorKind::Quarantined, text)));
             }
+            // Nothing would tell it when to try those again.
+            if !live && self.shards().any(|shard| !shard.backing.stuck.lock().is_empty()) {
+                return driver_error.clone().map(Err);
+            }
             self.arm(&pending);
             None
         });
