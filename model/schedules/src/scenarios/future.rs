@@ -1,7 +1,10 @@
 //! Allocations and events as futures, against each thing that has to wake them (promise 4).
 
+use std::cell::Cell;
+use std::future::poll_fn;
+use std::mem::ManuallyDrop;
 use std::pin::pin;
-use std::task::{Context, Waker};
+use std::task::{Context, RawWaker, RawWakerVTable, Waker};
 
 use fencepool::internals::shim::futex::set_clock;
 use fencepool::{Deadline, DeviceWait, Error, ErrorKind, Request};
@@ -13,7 +16,8 @@ use crate::stage::{PAGE, Stage, heap, stall};
 
 pub const SCENARIOS: &[Scenario] = &[
     scenario!(against_a_release).schedules(400),
-    scenario!(against_two_releases).schedules(4000),
+    scenario!(against_two_releases).schedules(400),
+    scenario!(against_a_release_as_its_waker_is_taken),
     scenario!(against_progress),
     scenario!(against_close),
     scenario!(its_deadline_races_a_release).reaches(&["served", "timed out"]),
@@ -41,6 +45,42 @@ fn against_two_releases() {
         drop(halves);
     };
     both(release, || drop(stage.hold(block_on(queue.alloc_async(PAGE)).unwrap())));
+    stage.finish();
+}
+
+/// Calls `poll` with a waker that stands for `waker`, and calls `hook` whenever it is cloned.
+fn hooked<R>(waker: &Waker, hook: &dyn Fn(), poll: impl FnOnce(&mut Context<'_>) -> R) -> R {
+    type Parts<'a> = (&'a Waker, &'a dyn Fn());
+    unsafe fn clone(parts: *const ()) -> RawWaker {
+        // SAFETY: the parts outlive the one waker that points to them, and no clone does.
+        let (waker, hook) = unsafe { *parts.cast::<Parts<'_>>() };
+        hook();
+        let clone = ManuallyDrop::new(waker.clone());
+        RawWaker::new(clone.data(), clone.vtable())
+    }
+    unsafe fn wake(parts: *const ()) {
+        // SAFETY: the parts outlive the one waker that points to them, and no clone does.
+        unsafe { *parts.cast::<Parts<'_>>() }.0.wake_by_ref();
+    }
+    const TABLE: RawWakerVTable = RawWakerVTable::new(clone, wake, wake, |_| {});
+    let parts: Parts<'_> = (waker, hook);
+    // SAFETY: the table's functions keep a waker's contract, and only this thread has this one.
+    poll(&mut Context::from_waker(&unsafe { Waker::new((&raw const parts).cast(), &TABLE) }))
+}
+
+/// The release, and all that follows from it, comes just before the future has its waker in place.
+fn against_a_release_as_its_waker_is_taken() {
+    let stage = Stage::new(heap(1));
+    let [queue] = stage.queues();
+    let held = Cell::new(Some(stage.alloc(&queue, PAGE)));
+    let release = || {
+        drop(held.take());
+        settle();
+    };
+    let mut future = Box::pin(queue.alloc_async(PAGE));
+    let poll = |it: &mut Context<'_>| hooked(it.waker(), &release, |it| future.as_mut().poll(it));
+    drop(stage.hold(block_on(poll_fn(poll)).unwrap()));
+    drop(future);
     stage.finish();
 }
 
