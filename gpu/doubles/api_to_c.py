@@ -1,4 +1,4 @@
-"""Turns the library's Rust declarations of a driver into C++ that compiles only if the header agrees."""
+"""Turns the Rust declarations of a driver into C++ that compiles only if the header agrees."""
 
 import re
 import sys
@@ -49,7 +49,9 @@ def struct(name: str, body: str) -> Iterator[str]:
 
 def assertions(source: str) -> Iterator[str]:
     """One or more lines for each declaration."""
-    unchecked = len(re.findall(rf"^ *(?:pub (?:type|const|struct)|fn) {NAME}", source, re.MULTILINE))
+    unchecked = len(
+        re.findall(rf"^ *(?:pub (?:type|const|struct)|fn) {NAME}", source, re.MULTILINE)
+    )
     for name, kind in re.findall(rf"pub type ({NAME}) = ([^;]+);", source):
         unchecked -= 1
         if function := re.fullmatch(r'unsafe extern "C" fn\((.*)\)', kind):

@@ -214,7 +214,7 @@ impl fmt::Debug for GraphPool {
     }
 }
 
-impl fmt::Debug for Capture<'_> {
+impl<'q> fmt::Debug for Capture<'q> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Capture").field("queue", self.queue).finish_non_exhaustive()
     }

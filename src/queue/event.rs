@@ -61,7 +61,7 @@ impl Drop for Alarm {
 }
 
 impl Clone for Event {
-    fn clone(&self) -> Self {
+    fn clone(&self) -> Event {
         Self::new(self.closed.clone(), self.traced_by.clone())
     }
 }
