@@ -50,7 +50,7 @@ impl<T> CudaBuffer<T> {
     /// Declares a use of it all on the home queue. Returns the address and the size, unless that is 0.
     pub(super) fn at_home(&self, access: Access) -> Result<Option<(u64, usize)>> {
         let bytes = self.span.bytes();
-        self.tracked.declare(&self.tracked.home.queue, &bytes, access)?;
+        self.tracked.declare(&self.tracked.home, &bytes, access)?;
         Ok((!bytes.is_empty()).then(|| (bytes.start, self.num_bytes())))
     }
 
@@ -64,8 +64,8 @@ impl<T> CudaBuffer<T> {
     ///
     /// As for [`on`](Self::on). The buffer is then freed.
     pub fn into_buffer(self) -> Result<Buffer> {
-        self.tracked.declare(&self.tracked.home.queue, &self.tracked.whole(), Access::Write)?;
-        if self.tracked.is_in_a_graph() || self.tracked.home.queue.is_in_capture()? {
+        self.tracked.declare(&self.tracked.home, &self.tracked.whole(), Access::Write)?;
+        if self.tracked.is_in_a_graph() || self.tracked.home.is_in_capture()? {
             self.tracked.buffer.restrict(crate::Access::empty());
         }
         Ok(self.tracked.buffer)

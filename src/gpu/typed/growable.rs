@@ -33,6 +33,7 @@ impl CudaQueue {
         options: impl FnOnce(Request) -> Request,
     ) -> Result<CudaBuffer<T>> {
         process::check()?;
+        self.home().check_sees_capture()?;
         let growable = self.queue().alloc_growable(request::<T>(capacity, options))?;
         Ok(CudaBuffer {
             is_growable: true,
@@ -67,6 +68,7 @@ impl CudaQueue {
         options: impl FnOnce(Request) -> Request,
     ) -> Result<()> {
         process::check()?;
+        self.home().check_sees_capture()?;
         if !buffer.is_growable {
             return Err(Error::invalid("only a buffer from `alloc_growable` can be resized"));
         }
@@ -76,7 +78,7 @@ impl CudaQueue {
         let span = Span::new(growable.address(), len);
         let added = buffer.span.bytes().end..span.bytes().end;
         if !added.is_empty() {
-            buffer.tracked.declare(self.queue(), &added, Access::Write)?;
+            buffer.tracked.declare(self.home(), &added, Access::Write)?;
             let _visit = self.queue().visit_to(&buffer.tracked.buffer)?;
             let (cuda, size) = (backend_of(self.queue().pool())?, added.end - added.start);
             // SAFETY: the bytes are the buffer's, and this queue is ordered after their other uses.

@@ -11,6 +11,7 @@ use std::sync::{Arc, OnceLock};
 use cudarc::driver::CudaStream;
 
 use super::lent::Lenders;
+use crate::backend::gpu::GpuStream;
 use crate::sync::Job;
 use crate::sync::shim::{Mutex, global};
 use crate::{Error, Queue, Result};
@@ -32,8 +33,41 @@ impl Home {
         *self.stream == *stream && self.queue.gpu_stream().is_ok_and(|it| it.check_thread().is_ok())
     }
 
+    fn captures(&self) -> bool {
+        self.queue.gpu_stream().is_ok_and(GpuStream::is_in_known_capture)
+    }
+
+    /// Another queue on the same stream, through which that is being captured. What the stream gets
+    /// meanwhile is that queue's work.
+    #[inline]
+    pub fn captor(&self) -> Option<Arc<HomeRef>> {
+        if GpuStream::is_any_in_known_capture() { self.find_captor() } else { None }
+    }
+
+    #[cold]
+    fn find_captor(&self) -> Option<Arc<HomeRef>> {
+        let is_captor = |it: &&Arc<HomeRef>| it.captures() && it.is_on(&self.stream);
+        if self.captures() { None } else { OPEN.lock().iter().find(is_captor).cloned() }
+    }
+
+    pub fn is_in_capture(&self) -> Result<bool> {
+        Ok(self.queue.is_in_capture()? || self.captor().is_some())
+    }
+
     pub fn outside_capture(&self, cause: &'static str) -> Result<()> {
-        if self.queue.is_in_capture()? { Err(Error::invalid(cause)) } else { Ok(()) }
+        if self.is_in_capture()? { Err(Error::invalid(cause)) } else { Ok(()) }
+    }
+
+    /// A queue that does not ask the driver about captures would take the graph's work for work that
+    /// runs.
+    #[inline]
+    pub fn check_sees_capture(&self) -> Result<()> {
+        match self.captor().is_some() && !self.queue.is_in_capture()? {
+            true => Err(Error::invalid(
+                "another queue is capturing this queue's stream: allocate from that one meanwhile",
+            )),
+            false => Ok(()),
+        }
     }
 }
 

@@ -176,7 +176,7 @@ impl<T> PinnedBuffer<T> {
         let records = stream.context().is_managing_stream_synchronization() && !capturing;
         match HomeRef::on(stream).filter(|_| !records) {
             Some(home) => {
-                self.tracked.declare(&home.queue, &bytes, access).map(|()| SyncOnDrop::Sync(None))
+                self.tracked.declare(&home, &bytes, access).map(|()| SyncOnDrop::Sync(None))
             }
             None => self.tracked.lend((stream, about), &bytes, access),
         }

@@ -57,6 +57,9 @@ impl CudaQueue {
     /// The per-thread default stream is that of the calling thread, and no other may give the queue
     /// work. Its buffers may go to any thread, and outlive this one.
     ///
+    /// A stream may have several queues, such as one for each of two pools. While one of them
+    /// captures, each use on the stream counts as that one's.
+    ///
     /// # Errors
     ///
     /// [`Unsupported`](ErrorKind::Unsupported) for a pool of another backend, or one that has
@@ -127,6 +130,7 @@ impl CudaQueue {
         options: impl FnOnce(Request) -> Request,
     ) -> Result<CudaBuffer<T>> {
         process::check()?;
+        self.0.check_sees_capture()?;
         self.typed(self.queue().alloc(request::<T>(len, options))?, len)
     }
 

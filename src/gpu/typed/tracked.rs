@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use cudarc::driver::sys::CUresult;
 use cudarc::driver::{CudaStream, DriverError, SyncOnDrop};
 
-use super::home::HomeRef;
+use super::home::{Home, HomeRef};
 use super::queue::backend_of;
 use super::uses::Uses;
 use crate::backend::cuda::Cuda;
@@ -55,9 +55,14 @@ impl Tracked {
         })
     }
 
-    /// Orders the later work of `queue` after the uses that conflict with this one, and keeps the
-    /// memory for it.
-    pub fn declare(&self, queue: &Queue, bytes: &Bytes, access: Access) -> Result<()> {
+    /// Orders the later work of the stream of `on` after the uses that conflict with this one, and
+    /// keeps the memory for it.
+    pub fn declare(&self, on: &Home, bytes: &Bytes, access: Access) -> Result<()> {
+        let captor = on.captor();
+        self.declare_on(captor.as_ref().map_or(&on.queue, |it| &it.queue), bytes, access)
+    }
+
+    fn declare_on(&self, queue: &Queue, bytes: &Bytes, access: Access) -> Result<()> {
         process::check()?;
         queue.check()?;
         self.buffer.check_awake()?;
@@ -160,7 +165,7 @@ impl Tracked {
             }
         };
         drop(uses);
-        self.declare(&lent.queue, bytes, access)?;
+        self.declare_on(&lent.queue, bytes, access)?;
         Ok(match stream.context().is_managing_stream_synchronization() {
             // SAFETY: `self.uses` keeps the event for as long as `self`.
             true => SyncOnDrop::Record(Some((unsafe { &*Arc::as_ptr(&lent.event) }, stream))),
@@ -179,7 +184,7 @@ impl Tracked {
         process::check()?;
         let home = self.home.is_on(stream).then(|| self.home.clone());
         match home.or_else(|| HomeRef::on(stream)) {
-            Some(home) => self.declare(&home.queue, bytes, access).map(|()| SyncOnDrop::Sync(None)),
+            Some(home) => self.declare(&home, bytes, access).map(|()| SyncOnDrop::Sync(None)),
             None => self.lend((stream, self.ask_about(stream)?), bytes, access),
         }
     }

@@ -147,7 +147,7 @@ macro_rules! reading {
             /// Those of [`Queue::wait`](crate::Queue::wait). [`Invalid`](ErrorKind::Invalid) if it
             /// conflicts with a capture that is under way, and that `queue` is not in.
             pub fn on<'a>(&'a self, queue: &'a CudaQueue) -> Result<KernelArgument<'a>> {
-                self.tracked().declare(queue.queue(), &self.span.bytes(), Access::Read)?;
+                self.tracked().declare(queue.home(), &self.span.bytes(), Access::Read)?;
                 Ok(KernelArgument(&self.span.address))
             }
 
@@ -225,7 +225,7 @@ macro_rules! writing {
             ///
             /// As for [`on`](Self::on).
             pub fn on_mut<'a>(&'a mut self, queue: &'a CudaQueue) -> Result<KernelArgument<'a>> {
-                self.tracked().declare(queue.queue(), &self.span.bytes(), Access::Write)?;
+                self.tracked().declare(queue.home(), &self.span.bytes(), Access::Write)?;
                 Ok(KernelArgument(&self.span.address))
             }
 

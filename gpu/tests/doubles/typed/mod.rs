@@ -3,6 +3,7 @@
 mod graphs;
 mod overlap;
 mod per_thread;
+mod shared_stream;
 mod staging;
 mod views;
 

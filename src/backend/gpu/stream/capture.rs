@@ -20,7 +20,11 @@ use crate::backend::gpu::hold;
 use crate::backend::gpu::marker::DriverEvent;
 use crate::backend::gpu::owned::OwnedStream;
 use crate::sync::shim::Ordering::Relaxed;
+use crate::sync::shim::{AtomicU32, global};
 use crate::{Error, ErrorKind, Result};
+
+// The streams of the process that are in a known capture.
+global!(IN_CAPTURE: AtomicU32 = AtomicU32::new(0));
 
 const TAKEN_OVER: Error = Error::fixed(
     ErrorKind::Failed,
@@ -36,6 +40,20 @@ impl GpuStream {
     #[inline]
     pub(crate) fn is_in_known_capture(&self) -> bool {
         self.capturing.load(Relaxed)
+    }
+
+    /// Whether that is true of any stream object, such as a second one with the same handle.
+    #[cfg(feature = "cuda")]
+    #[inline]
+    pub(crate) fn is_any_in_known_capture() -> bool {
+        IN_CAPTURE.load(Relaxed) != 0
+    }
+
+    /// Returns whether it was in one before.
+    fn set_capturing(&self, is: bool) -> bool {
+        let was = self.capturing.swap(is, Relaxed);
+        IN_CAPTURE.fetch_add(u32::from(is).wrapping_sub(was.into()), Relaxed);
+        was
     }
 
     /// Whether any capture is under way, as far as the user lets the driver be asked.
@@ -108,11 +126,11 @@ impl GpuStream {
     pub(crate) fn announce_capture(&self) -> Result<()> {
         // Under the lock, so that it does not come between the steps of `enter_capture`.
         let _state = self.lock()?;
-        if self.capturing.swap(true, Relaxed) { Err(Error::invalid(ALREADY)) } else { Ok(()) }
+        if self.set_capturing(true) { Err(Error::invalid(ALREADY)) } else { Ok(()) }
     }
 
     pub(crate) fn end_announcement(&self) {
-        self.capturing.store(false, Relaxed);
+        self.set_capturing(false);
     }
 
     pub(crate) fn begin_capture(&self) -> Result<()> {
@@ -188,7 +206,7 @@ impl GpuStream {
             Ok(enter(driver)?.map_or(0, |capture| capture.id))
         })?;
         state.capture = Some(id);
-        self.capturing.store(true, Relaxed);
+        self.set_capturing(true);
         Ok(())
     }
 
@@ -219,7 +237,7 @@ impl GpuStream {
         });
         for (stream, state) in &mut all {
             state.capture = None;
-            stream.capturing.store(false, Relaxed);
+            stream.set_capturing(false);
         }
         ended
     }
