@@ -1,5 +1,6 @@
 //! Sleep and wake. The doubles abort if work touches a page that is not there, or one goes too early.
 
+use cudarc::driver::{DevicePtrMut, DeviceRepr};
 use fencepool::gpu::CudaQueue;
 use fencepool::{Buffer, Contents, Deadline, ErrorKind, Queue};
 
@@ -95,6 +96,7 @@ fn cudarc_cannot_touch_a_typed_buffer_that_sleeps() -> Result<(), Box<dyn std::e
     let queue = CudaQueue::new(&pool)?;
     let (mut x, lent) = (queue.clone_htod(&[1u32, 2])?, queue.stream().context().new_stream()?);
     lent.memcpy_htod(&[3, 4], &mut x)?;
+    x.end_uses()?;
     pool.sleep(Contents::Keep, patience())?;
     assert_eq!(x.on(&queue).unwrap_err().kind(), ErrorKind::Invalid);
     assert_eq!(queue.alloc_zeros::<u32>(1).unwrap_err().kind(), ErrorKind::Invalid);
@@ -119,4 +121,96 @@ fn a_capture_does_not_zero_private_memory_that_sleeps() -> Result<(), Box<dyn st
     })?;
     assert!(refused.unwrap_err().to_string().contains("`Pool::wake`"));
     Ok(())
+}
+
+#[test]
+fn a_pool_stays_awake_while_cudarc_may_have_an_address() -> Result<(), Box<dyn std::error::Error>> {
+    let rig = Rig::new(Vendor::Cuda);
+    let pool = rig.pool(0).build()?;
+    let queue = CudaQueue::new(&pool)?;
+    let mut x = queue.alloc_zeros::<u32>(16)?;
+    let refuses = || {
+        let error = pool.sleep(Contents::Keep, Deadline::NEVER).unwrap_err();
+        assert!(error.to_string().contains("`end_uses`") && !pool.is_asleep(), "{error}");
+    };
+    let naps = || pool.sleep(Contents::Keep, patience()).and_then(|()| pool.wake(patience()));
+    for stream in [queue.stream(), &queue.stream().context().new_stream()?] {
+        let guard = x.device_ptr_mut(stream);
+        refuses();
+        drop(guard);
+        x.slice_mut(..8)?.end_uses()?;
+        refuses();
+        x.end_uses()?;
+        naps()?;
+    }
+    drop(x.slice(8..)?.on(&queue)?);
+    refuses();
+    // SAFETY: no other thread has the buffer, and the address has gone.
+    unsafe { pool.sleep_unchecked(Contents::Keep, patience())? };
+    assert!(x.on(&queue).is_err());
+    pool.wake(patience())?;
+    drop(x);
+    Ok(naps()?)
+}
+
+#[test]
+fn a_fill_that_races_a_sleep_is_refused_or_kept() -> Result<(), Box<dyn std::error::Error>> {
+    let rig = Rig::new(Vendor::Cuda);
+    let pool = rig.pool(0).build()?;
+    let queue = CudaQueue::new(&pool)?;
+    let (mut x, mut last) = (queue.alloc_zeros::<u32>(1)?, 0);
+    std::thread::scope(|threads| {
+        let writer = threads.spawn(|| {
+            for value in 1..500 {
+                if queue.stream().memcpy_htod(&[value], &mut x).is_ok() {
+                    last = value;
+                }
+                x.end_uses().unwrap();
+                std::thread::yield_now();
+            }
+        });
+        while !writer.is_finished() {
+            let slept = pool.sleep(Contents::Keep, patience());
+            assert!(slept.err().is_none_or(|error| error.kind() == ErrorKind::Invalid));
+            pool.wake(patience()).unwrap();
+        }
+    });
+    assert_eq!(queue.stream().clone_dtoh(&x)?, [last]);
+    Ok(())
+}
+
+#[test]
+fn elements_that_may_not_be_zero_are_not_discarded() -> Result<(), Box<dyn std::error::Error>> {
+    #[repr(transparent)]
+    struct Id(std::num::NonZeroU32);
+    // SAFETY: it is laid out as a `u32`.
+    unsafe impl DeviceRepr for Id {}
+
+    let rig = Rig::new(Vendor::Cuda);
+    let pool = rig.pool(0).build()?;
+    let (queue, other) = (CudaQueue::new(&pool)?, CudaQueue::new(&rig.pool(0).build()?)?);
+    let refuses = || {
+        let error = pool.sleep(Contents::Discard, patience()).unwrap_err();
+        assert!(error.to_string().contains("zeros may not be valid"), "{error}");
+    };
+    let ids = queue.clone_htod(&[Id(7.try_into()?)])?;
+    refuses();
+    let copy = ids.try_clone()?;
+    drop(ids);
+    refuses();
+    pool.sleep(Contents::Keep, patience()).and_then(|()| pool.wake(patience()))?;
+
+    let mut output = other.clone_htod(&[Id(1.try_into()?)])?;
+    let (graph, copied) = other.capture(|| other.stream().memcpy_dtod(&copy, &mut output))?;
+    copied?;
+    drop(copy);
+    graph.launch(other.queue())?;
+    refuses();
+    assert_eq!(other.stream().clone_dtoh(&output)?[0].0.get(), 7);
+    drop(graph);
+
+    let (zeros, mut grown) = (queue.alloc_zeros::<u32>(4)?, queue.alloc_growable::<u32>(4)?);
+    queue.resize(&mut grown, 4)?;
+    let _copy = zeros.try_clone()?;
+    Ok(pool.sleep(Contents::Discard, patience())?)
 }

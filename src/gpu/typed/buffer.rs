@@ -47,6 +47,16 @@ impl<T> CudaBuffer<T> {
         Self { tracked: Tracked::new(buffer, home), span, is_growable: false }
     }
 
+    /// For elements that are valid as zeros, before the first use.
+    pub(super) fn may_be_zeroed(mut self, may: bool) -> Self {
+        self.tracked.may_be_zeroed = may;
+        self
+    }
+
+    pub(super) fn end_loan(&mut self) {
+        self.tracked.loan.take();
+    }
+
     /// Declares a use of it all on the home queue. Returns the address and the size, unless that is 0.
     pub(super) fn at_home(&self, access: Access) -> Result<Option<(u64, usize)>> {
         let bytes = self.span.bytes();
@@ -62,7 +72,8 @@ impl<T> CudaBuffer<T> {
     ///
     /// # Errors
     ///
-    /// As for [`on`](Self::on). The buffer is then freed.
+    /// As for [`on`](Self::on) with that queue, which other threads cannot use if it is on a
+    /// per-thread default stream. The buffer is then freed.
     pub fn into_buffer(self) -> Result<Buffer> {
         self.tracked.declare(&self.tracked.home, &self.tracked.whole(), Access::Write)?;
         if self.tracked.is_in_a_graph() || self.tracked.home.is_in_capture()? {
@@ -73,19 +84,21 @@ impl<T> CudaBuffer<T> {
 }
 
 impl<T: DeviceRepr> CudaBuffer<T> {
-    /// Allocates the same kind of memory on the queue that allocated this, and enqueues a copy.
+    /// Allocates the same kind of memory on the queue that allocated this, and enqueues a copy. The
+    /// copy has no [tag](crate::Request::tag), and cannot grow.
     ///
     /// # Errors
     ///
     /// Those of [`CudaQueue::alloc_zeros`](super::CudaQueue::alloc_zeros) and [`on`](Self::on).
     /// [`Invalid`](crate::ErrorKind::Invalid) during a capture, since the copy could be read before it
-    /// has run.
+    /// has run. So it is if that queue is on the per-thread default stream of another thread.
     pub fn try_clone(&self) -> Result<Self> {
         let Tracked { buffer, home, .. } = &self.tracked;
         home.outside_capture("`try_clone` cannot be captured: copy into `alloc_zeros`")?;
         let kind = Properties::new(buffer.properties().visibility());
         let request = request::<T>(self.len(), |it| it.properties(kind));
-        let copy = Self::new(home.queue.alloc(request)?, self.len(), home.clone());
+        let copy = Self::new(home.queue.alloc(request)?, self.len(), home.clone())
+            .may_be_zeroed(self.tracked.may_be_zeroed);
         if let Some(((from, size), (to, _))) =
             self.at_home(Access::Read)?.zip(copy.at_home(Access::Write)?)
         {

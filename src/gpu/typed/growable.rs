@@ -37,7 +37,7 @@ impl CudaQueue {
         let growable = self.queue().alloc_growable(request::<T>(capacity, options))?;
         Ok(CudaBuffer {
             is_growable: true,
-            ..CudaBuffer::new(growable.into(), 0, self.home().clone())
+            ..CudaBuffer::new(growable.into(), 0, self.home().clone()).may_be_zeroed(true)
         })
     }
 

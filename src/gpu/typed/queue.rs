@@ -129,9 +129,14 @@ impl CudaQueue {
         len: usize,
         options: impl FnOnce(Request) -> Request,
     ) -> Result<CudaBuffer<T>> {
+        self.typed(self.untyped(request::<T>(len, options))?, len, false)
+    }
+
+    #[inline]
+    fn untyped(&self, request: Request) -> Result<Buffer> {
         process::check()?;
         self.0.check_sees_capture()?;
-        self.typed(self.queue().alloc(request::<T>(len, options))?, len)
+        self.queue().alloc(request)
     }
 
     /// The same as a future, like [`Queue::alloc_async`].
@@ -148,18 +153,21 @@ impl CudaQueue {
         len: usize,
         options: impl FnOnce(Request) -> Request,
     ) -> Result<CudaBuffer<T>> {
+        self.typed(self.untyped_async(request::<T>(len, options)).await?, len, false)
+    }
+
+    async fn untyped_async(&self, request: Request) -> Result<Buffer> {
         let cause = "a task cannot wait for memory during a capture: use the call that blocks";
         process::check()?;
         self.0.outside_capture(cause)?;
-        let buffer = self.queue().alloc_async(request::<T>(len, options)).await?;
+        let buffer = self.queue().alloc_async(request).await?;
         // Another task may have begun one meanwhile.
-        self.0.outside_capture(cause)?;
-        self.typed(buffer, len)
+        self.0.outside_capture(cause).map(|()| buffer)
     }
 
     #[inline]
-    fn typed<T>(&self, buffer: Buffer, len: usize) -> Result<CudaBuffer<T>> {
-        let buffer = CudaBuffer::new(buffer, len, self.home().clone());
+    fn typed<T>(&self, buffer: Buffer, len: usize, may_be_zeroed: bool) -> Result<CudaBuffer<T>> {
+        let buffer = CudaBuffer::new(buffer, len, self.home().clone()).may_be_zeroed(may_be_zeroed);
         if self.queue().own_capture().is_some() {
             buffer.tracked.declare_private()?;
         }
@@ -192,11 +200,12 @@ impl CudaQueue {
         len: usize,
         options: impl FnOnce(Request) -> Request,
     ) -> Result<CudaBuffer<T>> {
-        self.zeroed(match self.queue().is_in_capture()? {
-            true => self.zeros_before_any_launch(len, request::<T>(len, options))?,
-            // SAFETY: every element is written, in stream order, before anybody else has it.
-            false => unsafe { self.alloc_with(len, options)? },
-        })
+        let request = request::<T>(len, options);
+        let buffer = match self.queue().is_in_capture()? {
+            true => self.zeros_before_any_launch(request)?,
+            false => self.untyped(request)?,
+        };
+        self.zeroed(buffer, len)
     }
 
     /// The same as a future, like [`Queue::alloc_async`].
@@ -209,11 +218,11 @@ impl CudaQueue {
         len: usize,
         options: impl FnOnce(Request) -> Request,
     ) -> Result<CudaBuffer<T>> {
-        // SAFETY: every element is written, in stream order, before anybody else has it.
-        self.zeroed(unsafe { self.alloc_async(len, options) }.await?)
+        self.zeroed(self.untyped_async(request::<T>(len, options)).await?, len)
     }
 
-    fn zeroed<T>(&self, buffer: CudaBuffer<T>) -> Result<CudaBuffer<T>> {
+    fn zeroed<T: ValidAsZeroBits>(&self, buffer: Buffer, len: usize) -> Result<CudaBuffer<T>> {
+        let buffer = self.typed(buffer, len, true)?;
         if let Some((at, size)) = buffer.at_home(Access::Write)? {
             let _visit = self.queue().visit_to(&buffer.tracked.buffer)?;
             // SAFETY: the buffer is this queue's.
@@ -224,7 +233,7 @@ impl CudaQueue {
 
     /// A captured fill may never run, and the buffer can be read all the same.
     #[cold]
-    fn zeros_before_any_launch<T>(&self, len: usize, request: Request) -> Result<CudaBuffer<T>> {
+    fn zeros_before_any_launch(&self, request: Request) -> Result<Buffer> {
         let (queue, cuda) = (self.queue(), backend_of(self.queue().pool())?);
         let origin = queue.capture_under_way()?.map_or(Origin::Foreign, |it| it.origin);
         let buffer = match origin {
@@ -244,7 +253,7 @@ impl CudaQueue {
             _ => {}
         }
         drop(visit);
-        self.typed(buffer, len)
+        Ok(buffer)
     }
 
     /// Gives a type to `buffer`, and makes this its queue. The queue is first ordered after all that

@@ -11,6 +11,7 @@ use super::uses::Uses;
 use crate::backend::cuda::Cuda;
 use crate::backend::gpu::driver::Handle;
 use crate::backend::gpu::process;
+use crate::pool::{Against, Veto};
 use crate::queue::capture::Preludes;
 use crate::queue::conflicts::{Access, Bytes, Order};
 use crate::sync::shim::Mutex;
@@ -23,6 +24,11 @@ pub struct Tracked {
     pub buffer: Buffer,
     /// Made at the first use, and shared with each graph that the buffer is in.
     uses: OnceLock<Arc<Mutex<Uses>>>,
+    /// Keeps its pool awake once cudarc has had its address. cudarc's guard runs no code of ours, so
+    /// only the sole borrow of the buffer shows that the work has been enqueued.
+    pub loan: OnceLock<Veto>,
+    /// Zeros are known to be valid elements. Set it before the first use.
+    pub may_be_zeroed: bool,
     pub home: Arc<HomeRef>,
 }
 
@@ -35,13 +41,13 @@ pub fn refuse(stream: &CudaStream) -> SyncOnDrop<'static> {
 impl Tracked {
     #[inline]
     pub fn new(buffer: Buffer, home: Arc<HomeRef>) -> Self {
-        Self { buffer, uses: OnceLock::new(), home }
+        Self { buffer, uses: OnceLock::new(), loan: OnceLock::new(), may_be_zeroed: false, home }
     }
 
     /// The same for memory that no work touches, so that no use has to follow its birth.
     pub fn idle(buffer: Buffer, home: Arc<HomeRef>) -> Self {
         let uses = Arc::new(Mutex::new(Uses::new(Order::default(), &home)));
-        Self { buffer, uses: uses.into(), home }
+        Self { uses: uses.into(), ..Self::new(buffer, home) }
     }
 
     pub fn whole(&self) -> Bytes {
@@ -51,8 +57,22 @@ impl Tracked {
     fn uses(&self) -> &Arc<Mutex<Uses>> {
         self.uses.get_or_init(|| {
             let order = Order::born(self.whole(), self.buffer.birth());
-            Arc::new(Mutex::new(Uses::new(order, &self.home)))
+            let mut uses = Uses::new(order, &self.home);
+            // Not at the allocation: it has no elements to lose until it is used.
+            let door = self.buffer.door().filter(|_| !self.may_be_zeroed);
+            uses.contents = door.map(|door| Veto::new(door, Against::Discard));
+            Arc::new(Mutex::new(uses))
         })
+    }
+
+    /// Comes before cudarc gets an address.
+    pub fn begin_loan(&self) -> Result<()> {
+        if let (None, Some(door)) = (self.loan.get(), self.buffer.door()) {
+            process::check()?;
+            let _visit = door.enter()?;
+            self.loan.get_or_init(|| Veto::new(door, Against::Sleep));
+        }
+        Ok(())
     }
 
     /// Orders the later work of the stream of `on` after the uses that conflict with this one, and
@@ -104,7 +124,12 @@ impl Tracked {
         preludes.push(move |queue| {
             // Once the buffer has gone, one launch follows its last uses, and the rest follow that.
             let has_other_users = Arc::strong_count(&uses) > 1;
-            uses.lock().order.declare_on(queue, &bytes, access).map(|()| has_other_users)
+            let mut uses = uses.lock();
+            // Each launch may copy its elements to a buffer that is still alive.
+            let guards_contents = access == Access::Read && uses.contents.is_some();
+            uses.order
+                .declare_on(queue, &bytes, access)
+                .map(|()| has_other_users || guards_contents)
         });
     }
 
@@ -182,6 +207,7 @@ impl Tracked {
         access: Access,
     ) -> Result<SyncOnDrop<'a>> {
         process::check()?;
+        self.begin_loan()?;
         let home = self.home.is_on(stream).then(|| self.home.clone());
         match home.or_else(|| HomeRef::on(stream)) {
             Some(home) => self.declare(&home, bytes, access).map(|()| SyncOnDrop::Sync(None)),

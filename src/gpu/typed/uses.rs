@@ -7,6 +7,7 @@ use std::sync::{Arc, Weak};
 
 use super::home::HomeRef;
 use super::lent::Lent;
+use crate::pool::Veto;
 use crate::queue::capture::Session;
 use crate::queue::conflicts::{Access, Bytes, Clock, Order, overlap};
 use crate::timeline::Table;
@@ -18,6 +19,8 @@ pub struct Uses {
     /// Every stream that has recorded an event for it. Their events are borrowed from here.
     pub lent: Vec<Arc<Lent>>,
     captures: Vec<InCapture>,
+    /// Keeps its bytes from being discarded, if its elements may not be valid as zeros.
+    pub contents: Option<Veto>,
     /// Last, because the home queue has to outlast the references in `lent`.
     _home: Arc<HomeRef>,
 }
@@ -42,7 +45,7 @@ impl Clock for Session {
 
 impl Uses {
     pub fn new(order: Order, home: &Arc<HomeRef>) -> Self {
-        Self { order, lent: Vec::new(), captures: Vec::new(), _home: home.clone() }
+        Self { order, lent: Vec::new(), captures: Vec::new(), contents: None, _home: home.clone() }
     }
 
     /// Orders the later work of `queue`, which may be in `session`, after the uses that conflict with

@@ -108,6 +108,9 @@ impl<'a, T> CudaViewMut<'a, T> {
     fn new(tracked: &'a Tracked, span: Span<T>) -> Self {
         Self { tracked, span, exclusive: PhantomData }
     }
+
+    /// Another view may still be in use.
+    fn end_loan(&self) {}
 }
 
 /// What takes a shared borrow. `$parts` is how long a part lasts.
@@ -147,6 +150,7 @@ macro_rules! reading {
             /// Those of [`Queue::wait`](crate::Queue::wait). [`Invalid`](ErrorKind::Invalid) if it
             /// conflicts with a capture that is under way, and that `queue` is not in.
             pub fn on<'a>(&'a self, queue: &'a CudaQueue) -> Result<KernelArgument<'a>> {
+                self.tracked().begin_loan()?;
                 self.tracked().declare(queue.home(), &self.span.bytes(), Access::Read)?;
                 Ok(KernelArgument(&self.span.address))
             }
@@ -225,6 +229,7 @@ macro_rules! writing {
             ///
             /// As for [`on`](Self::on).
             pub fn on_mut<'a>(&'a mut self, queue: &'a CudaQueue) -> Result<KernelArgument<'a>> {
+                self.tracked().begin_loan()?;
                 self.tracked().declare(queue.home(), &self.span.bytes(), Access::Write)?;
                 Ok(KernelArgument(&self.span.address))
             }
@@ -233,10 +238,13 @@ macro_rules! writing {
             /// some. A later use on another stream then waits only up to here. Without this it waits
             /// for all that those streams have by then.
             ///
+            /// On a whole buffer, and not a view, it also lets the pool [sleep](crate::Pool::sleep).
+            ///
             /// # Errors
             ///
             /// The error of such a stream's queue, which fails if the driver cannot record.
             pub fn end_uses(&mut self) -> Result<()> {
+                self.end_loan();
                 self.tracked().end_uses(&self.span.bytes())
             }
 

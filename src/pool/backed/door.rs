@@ -6,14 +6,19 @@
 //!
 //! So once the door is shut, the visits have ended, and the listed queues have finished what they
 //! had by then, nothing touches the memory.
+//!
+//! A visit has to have an end that can be seen. Where there is none, or where zeros would do harm, a
+//! [`Veto`] keeps the door from being shut at all.
 
 use std::collections::BTreeMap;
+#[cfg(feature = "cuda")]
+use std::sync::Arc;
 
-use crate::sync::shim::Ordering::Relaxed;
-use crate::sync::shim::{AtomicBool, Mutex};
+use crate::sync::shim::Ordering::{Acquire, Relaxed};
+use crate::sync::shim::{AtomicBool, AtomicU64, Mutex};
 use crate::sync::{Notification, Os};
 use crate::timeline::{Point, Table, Timeline};
-use crate::{Deadline, Error, ErrorKind, Result};
+use crate::{Contents, Deadline, Error, ErrorKind, Result};
 
 pub const IS_ASLEEP: Error =
     Error::invalid("the pool is asleep, or going to sleep: call `Pool::wake` first");
@@ -25,6 +30,44 @@ pub struct Door {
     state: Mutex<State>,
     /// Signalled when a visit ends behind the shut door.
     left: Notification<Os>,
+    /// The vetoes of each [`Against`]. Not under the lock, since a buffer's drop must not wait.
+    vetoes: [AtomicU64; 2],
+}
+
+/// What a veto forbids.
+#[derive(Clone, Copy, Debug)]
+pub enum Against {
+    /// Other code has an address, and does not say when it has enqueued its work.
+    Sleep,
+    /// Some elements may not be valid as zeros.
+    Discard,
+}
+
+/// It binds each sleep that shuts the door after the holder's next visit has begun.
+#[cfg(feature = "cuda")]
+pub struct Veto(Arc<Door>, Against);
+
+#[cfg(feature = "cuda")]
+impl Veto {
+    pub fn new(door: &Arc<Door>, against: Against) -> Self {
+        door.vetoes[against as usize].fetch_add(1, Relaxed);
+        Self(door.clone(), against)
+    }
+}
+
+#[cfg(feature = "cuda")]
+impl Drop for Veto {
+    fn drop(&mut self) {
+        // Pairs with the load in `shut`: the holder's work has been enqueued, and its queue listed.
+        self.0.vetoes[self.1 as usize].fetch_sub(1, crate::sync::shim::Ordering::Release);
+    }
+}
+
+#[cfg(feature = "cuda")]
+impl std::fmt::Debug for Veto {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Veto").field(&self.1).finish()
+    }
 }
 
 #[derive(Default)]
@@ -76,9 +119,29 @@ impl Door {
         }
     }
 
-    pub(super) fn set_shut(&self, is_shut: bool) {
+    /// Shuts it, unless there is a veto on a sleep with `checked`.
+    pub(super) fn shut(&self, checked: Option<Contents>) -> Result<()> {
         let _state = self.state.lock();
-        self.is_shut.store(is_shut, Relaxed);
+        // Pairs with the release as a veto is dropped.
+        let is_vetoed = |against: Against| self.vetoes[against as usize].load(Acquire) != 0;
+        if checked.is_some() && is_vetoed(Against::Sleep) {
+            return Err(Error::invalid(
+                "cudarc has had the address of a typed buffer, and may still be enqueuing its work: \
+                 call `end_uses` on each such buffer or drop it, or call `sleep_unchecked`",
+            ));
+        } else if checked == Some(Contents::Discard) && is_vetoed(Against::Discard) {
+            return Err(Error::invalid(
+                "zeros may not be valid in a typed buffer that is not from `alloc_zeros` or \
+                 `alloc_growable`: keep the contents, drop it, or call `sleep_unchecked`",
+            ));
+        }
+        self.is_shut.store(true, Relaxed);
+        Ok(())
+    }
+
+    pub(super) fn open(&self) {
+        let _state = self.state.lock();
+        self.is_shut.store(false, Relaxed);
     }
 
     /// Waits behind the shut door until nothing touches the memory.

@@ -63,6 +63,8 @@ pub use blocking::Wait;
 pub use builder::PoolBuilder;
 pub use device::Device;
 pub use device_state::DeviceState;
+#[cfg(feature = "cuda")]
+pub use door::{Against, Veto};
 pub use door::{Door, Visit};
 pub use fast::{Client, Contention};
 pub use growable::Pages;

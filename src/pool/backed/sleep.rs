@@ -64,12 +64,38 @@ impl Pool {
     /// [`OutOfMemory`](ErrorKind::OutOfMemory) if the host has no room for the bytes;
     /// [`Unsupported`](ErrorKind::Unsupported) if no member grows by pages;
     /// [`Closed`](ErrorKind::Closed). [`Invalid`](ErrorKind::Invalid) during another thread's sleep
-    /// or wake. After an error of the driver, ask [`is_asleep`](Self::is_asleep).
+    /// or wake, and for the typed buffers that [`sleep_unchecked`](Self::sleep_unchecked) describes.
+    /// After an error of the driver, ask [`is_asleep`](Self::is_asleep).
     pub fn sleep(&self, contents: Contents, deadline: Deadline) -> Result<()> {
+        self.sleep_with(contents, true, deadline)
+    }
+
+    /// The same, where [`sleep`](Self::sleep) refuses because of a typed CUDA buffer. It does so in
+    /// two cases, in which it cannot tell whether a sleep is safe.
+    ///
+    /// - cudarc has had the buffer's address since `end_uses` was last called on the whole buffer.
+    ///   cudarc does not say when it has enqueued the work for an address.
+    /// - The contents are to be discarded, and the buffer is not from `alloc_zeros` or
+    ///   `alloc_growable`, so zeros may not be valid elements. That lasts while a graph reads it.
+    ///
+    /// # Errors
+    ///
+    /// The others of `sleep`.
+    ///
+    /// # Safety
+    ///
+    /// No thread is passing one of the pool's typed buffers to cudarc, and an address that was taken
+    /// from one earlier is not used until the wake. After [`Discard`](Contents::Discard), nothing
+    /// reads an element before it is written, unless zeros are valid there.
+    pub unsafe fn sleep_unchecked(&self, contents: Contents, deadline: Deadline) -> Result<()> {
+        self.sleep_with(contents, false, deadline)
+    }
+
+    fn sleep_with(&self, contents: Contents, is_checked: bool, deadline: Deadline) -> Result<()> {
         let core = &*self.core;
         let _turn = core.take_turn()?;
         if !self.is_asleep() {
-            core.fall_asleep(contents, deadline).inspect_err(|_| core.resume())?;
+            core.fall_asleep(contents, is_checked, deadline).inspect_err(|_| core.resume())?;
         }
         core.give_back_spent(&mut core.budget.ledger())
     }
@@ -138,12 +164,12 @@ impl Core {
     }
 
     /// All but the giving back.
-    fn fall_asleep(&self, contents: Contents, deadline: Deadline) -> Result<()> {
+    fn fall_asleep(&self, contents: Contents, is_checked: bool, deadline: Deadline) -> Result<()> {
         if !self.backings().any(Backing::can_sleep) {
             let text = "only a heap that grows by pages can sleep, and the pool has none";
             return Err(Error::fixed(ErrorKind::Unsupported, text));
         }
-        self.door.set_shut(true);
+        self.door.shut(is_checked.then_some(contents))?;
         self.door.wait_until_still(deadline)?;
         self.state.fetch_or(ASLEEP, Relaxed);
         self.notification.signal();
@@ -211,7 +237,7 @@ impl Core {
 
     /// The door first, so that whoever is given a buffer can use it.
     fn resume(&self) {
-        self.door.set_shut(false);
+        self.door.open();
         self.state.fetch_and(!ASLEEP, Relaxed);
         self.notification.signal();
     }
