@@ -102,7 +102,7 @@ fn cudarc_cannot_touch_a_typed_buffer_that_sleeps() -> Result<(), Box<dyn std::e
     assert_eq!(queue.alloc_zeros::<u32>(1).unwrap_err().kind(), ErrorKind::Invalid);
     for stream in [queue.stream(), &lent] {
         assert!(stream.clone_dtoh(&x).is_err() && stream.memset_zeros(&mut x).is_err());
-        _ = stream.context().check_err();
+        stream.context().check_err()?;
     }
     pool.wake(patience())?;
     assert_eq!(queue.stream().clone_dtoh(&x)?, [3, 4]);

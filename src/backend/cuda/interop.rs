@@ -81,6 +81,10 @@ impl Shared {
         anchor.map(|anchor| _ = self.anchor.set(anchor))
     }
 
+    pub fn anchor(&self) -> Option<&CudaStream> {
+        self.anchor.get().map(|anchor| &**anchor)
+    }
+
     fn create_stream(&self) -> Call<Arc<CudaStream>> {
         through(self.cuda, &self.context, "cuStreamCreate", CudaContext::new_stream)
     }
@@ -118,10 +122,16 @@ impl Cuda {
         if let Some(shared) = self.driver.shared.get() {
             return Ok(shared);
         }
+        let shared = self.private_object()?;
+        Ok(self.driver.shared.get_or_init(|| shared))
+    }
+
+    /// A new object for the device's primary context, with its anchor.
+    pub(crate) fn private_object(&self) -> Result<Shared> {
         let shared = Shared::primary(self.driver.cuda, self.driver.ordinal)?;
         // SAFETY: it is new.
         self.device.call(|_| unsafe { shared.anchor_at_once() })?;
-        Ok(self.driver.shared.get_or_init(|| shared))
+        Ok(shared)
     }
 
     /// Whether this is the backend of `context`.

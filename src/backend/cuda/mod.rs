@@ -17,7 +17,7 @@ use std::sync::Arc;
 use cudarc::driver::CudaContext;
 
 use self::driver::CudaDriver;
-use self::interop::Shared;
+pub(crate) use self::interop::Shared;
 use self::runtime::Runtime;
 use super::gpu::device::Device;
 use super::gpu::driver::Handle;

@@ -21,7 +21,8 @@ use crate::{Buffer, Properties, Result};
 /// Dropping it never waits or calls the driver, and is legal in a host function.
 ///
 /// cudarc's traits cannot return an error. If a stream cannot be ordered, they give a null pointer
-/// and store `CUDA_ERROR_ILLEGAL_STATE` in its context, so that the work fails and does not race.
+/// and store `CUDA_ERROR_ILLEGAL_STATE` in its context until the guard is dropped, so that the
+/// work fails and does not race.
 ///
 /// A kernel argument has to name its queue:
 ///

@@ -11,6 +11,7 @@ use std::sync::{Arc, OnceLock};
 use cudarc::driver::CudaStream;
 
 use super::lent::Lenders;
+use super::refusal::Drains;
 use crate::backend::gpu::GpuStream;
 use crate::sync::Job;
 use crate::sync::shim::{Mutex, global};
@@ -24,9 +25,14 @@ pub struct Home {
     pub queue: Queue,
     pub stream: Arc<CudaStream>,
     pub lenders: Lenders,
+    pub drains: Drains,
 }
 
 impl Home {
+    pub fn new(queue: Queue, stream: Arc<CudaStream>) -> Self {
+        Self { queue, stream, lenders: Lenders::default(), drains: Drains::default() }
+    }
+
     /// A queue owns its stream, so the handle cannot have been reused. That of a per-thread stream
     /// names another on each thread.
     pub fn is_on(&self, stream: &CudaStream) -> bool {

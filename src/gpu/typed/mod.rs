@@ -7,6 +7,7 @@
 //! | `tracked` | Declaring a use of some bytes, on any stream |
 //! | `uses` | Which earlier uses it has to follow, in captures and outside them |
 //! | `lent` | Uses that each record an event |
+//! | `refusal` | Failing a use, where cudarc takes no error |
 
 mod buffer;
 mod growable;
@@ -14,6 +15,7 @@ mod home;
 mod lent;
 mod pinned;
 mod queue;
+mod refusal;
 mod tracked;
 mod uses;
 mod view;

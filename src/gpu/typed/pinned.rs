@@ -9,7 +9,8 @@ use super::CudaQueue;
 use super::home::{Home, HomeRef};
 use super::lent::Lent;
 use super::queue::{backend_of, request};
-use super::tracked::{Tracked, refuse};
+use super::refusal::store_error;
+use super::tracked::Tracked;
 use crate::backend::gpu::process;
 use crate::queue::conflicts::Access;
 use crate::{Buffer, Device, DeviceWait, Error, Member, Pool, Properties, Request, Result};
@@ -58,7 +59,7 @@ impl Staging {
         // The buffers' home has no work, so that only their copies are in their death frontiers.
         let stream = cuda.default_stream()?;
         let Lent { queue, .. } = Lent::new(&pool, (cuda.clone(), &stream, 0))?;
-        Ok(Self(CudaQueue::of(HomeRef::new(Home { queue, stream, lenders: Default::default() }))))
+        Ok(Self(CudaQueue::of(HomeRef::new(Home::new(queue, stream)))))
     }
 
     /// Its pool: for statistics, to trim, and to change the budget.
@@ -181,6 +182,12 @@ impl<T> PinnedBuffer<T> {
             None => self.tracked.lend((stream, about), &bytes, access),
         }
     }
+}
+
+/// A copy of no elements succeeds, so the error has to stay for the next call.
+fn refuse(stream: &CudaStream) -> SyncOnDrop<'static> {
+    store_error(stream);
+    SyncOnDrop::Sync(None)
 }
 
 impl<T> HostSlice<T> for PinnedBuffer<T> {

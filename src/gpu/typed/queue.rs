@@ -76,8 +76,7 @@ impl CudaQueue {
                 return Err(Error::new(ErrorKind::Unsupported, text));
             }
         }
-        let home = Home { stream, queue, lenders: Default::default() };
-        Ok(Self::of(HomeRef::open(home)))
+        Ok(Self::of(HomeRef::open(Home::new(queue, stream))))
     }
 
     pub(super) fn of(home: Arc<HomeRef>) -> Self {

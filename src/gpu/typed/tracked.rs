@@ -2,8 +2,7 @@
 
 use std::sync::{Arc, OnceLock};
 
-use cudarc::driver::sys::CUresult;
-use cudarc::driver::{CudaStream, DriverError, SyncOnDrop};
+use cudarc::driver::{CudaStream, SyncOnDrop};
 
 use super::home::{Home, HomeRef};
 use super::queue::backend_of;
@@ -30,12 +29,6 @@ pub struct Tracked {
     /// Zeros are known to be valid elements. Set it before the first use.
     pub may_be_zeroed: bool,
     pub home: Arc<HomeRef>,
-}
-
-/// cudarc's traits cannot return an error, so its next call on the context does.
-pub fn refuse(stream: &CudaStream) -> SyncOnDrop<'static> {
-    stream.context().record_err::<()>(Err(DriverError(CUresult::CUDA_ERROR_ILLEGAL_STATE)));
-    SyncOnDrop::Sync(None)
 }
 
 impl Tracked {

@@ -9,7 +9,7 @@ use cudarc::driver::{
     CudaStream, DevicePtr, DevicePtrMut, DeviceSlice, LaunchArgs, PushKernelArg, SyncOnDrop,
 };
 
-use super::tracked::{Tracked, refuse};
+use super::tracked::Tracked;
 use super::{CudaBuffer, CudaQueue};
 use crate::queue::conflicts::{Access, Bytes};
 use crate::{Error, ErrorKind, Result};
@@ -99,7 +99,7 @@ impl<T> Span<T> {
     ) -> (CUdeviceptr, SyncOnDrop<'a>) {
         match tracked.declare_on_stream(stream, &self.bytes(), access) {
             Ok(guard) => (self.address, guard),
-            Err(_) => (0, refuse(stream)),
+            Err(_) => (0, tracked.home.drains.refuse(stream)),
         }
     }
 }

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use cudarc::driver::sys::CUgraphInstantiate_flags;
 use cudarc::driver::sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL;
-use cudarc::driver::{CudaContext, CudaStream, LaunchConfig, PushKernelArg, result};
+use cudarc::driver::{CudaContext, CudaStream, DevicePtr, LaunchConfig, PushKernelArg, result};
 use cudarc::nvrtc::Ptx;
 use fencepool::backend::{Backend, Memory, Slab, cuda::Cuda, hip::Hip, sim::Sim};
 use fencepool::gpu::{CudaBuffer, CudaQueue, CudaView, CudaViewMut};
@@ -71,7 +71,7 @@ fn later(stall: Stall<'_>) {
     drop(stall);
 }
 
-fn assert_all(stream: &Arc<CudaStream>, buffer: &impl cudarc::driver::DevicePtr<f32>, value: f32) {
+fn assert_all(stream: &Arc<CudaStream>, buffer: &impl DevicePtr<f32>, value: f32) {
     let found = stream.clone_dtoh(buffer).unwrap();
     assert!(!found.is_empty() && found.iter().all(|&each| each == value), "{}", found[0]);
 }
@@ -214,7 +214,12 @@ fn a_stream_that_cannot_be_ordered_fails_its_work() {
     let mut buffer = bench.filled(1.0);
     bench.rig.fail("StreamWaitEvent", 0, UNKNOWN);
     assert!(bench.b.stream().memset_zeros(&mut buffer).is_err());
-    assert!(bench.cuda.context().check_err().is_err());
+    bench.cuda.context().check_err().expect("the refusal is left for a later call");
+    bench.rig.fail("StreamWaitEvent", 0, UNKNOWN);
+    let (address, guard) = buffer.device_ptr(bench.b.stream());
+    assert_eq!(address, 0);
+    assert!(bench.cuda.context().bind_to_thread().is_err(), "a launch would go ahead");
+    drop(guard);
     bench.rig.fail("StreamWaitEvent", 0, UNKNOWN);
     assert_eq!(buffer.on(&bench.b).unwrap_err().kind(), ErrorKind::Failed);
     drop(stall);
@@ -278,7 +283,7 @@ fn the_pool_spares_a_global_capture_that_it_knows_nothing_of() {
             });
         });
         assert!(stream.memset_zeros(&mut buffer).is_err() || stream != &theirs);
-        let _ = bench.cuda.context().check_err();
+        bench.cuda.context().check_err().unwrap();
         if stream != &theirs {
             assert_eq!(bench.b.queue().record().unwrap_err().kind(), ErrorKind::Invalid);
         }
