@@ -44,7 +44,7 @@ impl Admission<'_> {
         queue.resize(&mut cache, len * ENTRY)?;
 
         let mut pinned = self.staging.alloc_zeros(LANES)?;
-        pinned.as_mut_slice()?.copy_from_slice(&model::adapter(job.client));
+        pinned.write(0, &model::adapter(job.client))?;
         queue.stream().memcpy_htod(&pinned, &mut adapter)?;
 
         let missing = self.prefixes.fill(queue, &job.tokens, &mut cache)?..len - 1;
@@ -52,10 +52,9 @@ impl Admission<'_> {
             // The kernel finds the cache through the rows, so this is what tells the pool of the write.
             let (address, _in_use) = cache.device_ptr_mut(queue.stream());
             let mut pinned = self.staging.alloc_zeros(missing.len())?;
-            for (row, at) in pinned.as_mut_slice()?.iter_mut().zip(missing.clone()) {
-                *row =
-                    Row { cache: address, adapter: 0, position: at as u32, token: job.tokens[at] };
-            }
+            let row =
+                |at| Row { cache: address, adapter: 0, position: at as u32, token: job.tokens[at] };
+            pinned.write(0, &missing.clone().map(row).collect::<Vec<_>>())?;
             queue.stream().memcpy_htod(&pinned, &mut rows)?;
             // SAFETY: each position is below `len`, and the cache is declared for writing.
             unsafe { self.model.append(queue, &rows, missing.len()) }?;

@@ -89,8 +89,7 @@ impl<'a> Engine<'a> {
         let smallest = self.graphs.iter().rfind(|(batch, _)| *batch >= count);
         let Some((_, graph)) = smallest.filter(|_| count > 0) else { return Ok(()) };
 
-        let (rows, mut in_use) = (self.rows.1.as_mut_slice()?, Vec::new());
-        rows.fill(Row::default());
+        let (mut rows, mut in_use) = ([Row::default(); LARGEST], Vec::new());
         for (row, Sequence { job, adapter, cache }) in rows.iter_mut().zip(&mut self.running) {
             // The graph has only the rows' address. These order it after the prefetch, and keep the
             // memory until it has run.
@@ -100,12 +99,13 @@ impl<'a> Engine<'a> {
             let last = job.tokens.len() - 1;
             *row = Row { cache, adapter, position: last as u32, token: job.tokens[last] };
         }
+        self.rows.1.write(0, &rows)?;
         stream.memcpy_htod(&self.rows.1, &mut self.rows.0)?;
         graph.launch(self.queue.queue())?;
         drop(in_use);
 
         stream.memcpy_dtoh(&self.tokens.0, &mut self.tokens.1)?;
-        for (sequence, &token) in self.running.iter_mut().zip(self.tokens.1.as_slice()?) {
+        for (sequence, token) in self.running.iter_mut().zip(self.tokens.1.to_vec()?) {
             sequence.job.tokens.push(token);
         }
         Ok(())

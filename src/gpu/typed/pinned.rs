@@ -13,7 +13,9 @@ use super::refusal::store_error;
 use super::tracked::Tracked;
 use crate::backend::gpu::process;
 use crate::queue::conflicts::Access;
-use crate::{Buffer, Device, DeviceWait, Error, Member, Pool, Properties, Request, Result};
+use crate::{
+    Buffer, Device, DeviceWait, Error, ErrorKind, Member, Pool, Properties, Request, Result,
+};
 
 /// Pinned host memory under a budget of its own. It belongs to no stream, and any thread may use it.
 ///
@@ -33,6 +35,14 @@ pub struct Staging(CudaQueue);
 ///
 /// cudarc's traits cannot return an error. If a copy is refused, they give it no elements and store
 /// `CUDA_ERROR_ILLEGAL_STATE` in the context, for cudarc's next call to return.
+///
+/// Safe code gets no slice of it, since nothing could track a copy that was given one:
+///
+/// ```compile_fail,E0133
+/// fn lend(pinned: &mut fencepool::gpu::PinnedBuffer<u32>) -> &mut [u32] {
+///     pinned.as_mut_slice().unwrap()
+/// }
+/// ```
 #[derive(Debug)]
 pub struct PinnedBuffer<T> {
     tracked: Tracked,
@@ -48,9 +58,12 @@ unsafe impl<T: Sync> Sync for PinnedBuffer<T> {}
 impl Staging {
     /// One that never pins more than `budget` bytes for `device`.
     ///
+    /// It pins whole slabs, mostly multiples of 2 MiB, and a buffer lies within one. So a budget may
+    /// hold less than its size: 3 MiB does not hold one buffer of 2.5 MiB.
+    ///
     /// # Errors
     ///
-    /// [`Unsupported`](crate::ErrorKind::Unsupported) unless the device is CUDA's, or the driver's.
+    /// [`Unsupported`](ErrorKind::Unsupported) unless the device is CUDA's, or the driver's.
     pub fn new(device: &Device, budget: u64) -> Result<Self> {
         process::check()?;
         let member = Member::heap().properties(Properties::HOST);
@@ -134,12 +147,50 @@ impl<T> PinnedBuffer<T> {
         self.elements.is_empty()
     }
 
-    /// Blocks until the copies to it have completed, and lends the elements.
+    /// Blocks until the copies to it have completed, and returns its elements.
     ///
     /// # Errors
     ///
     /// The error of such a copy, if it failed.
-    pub fn as_slice(&self) -> Result<&[T]> {
+    pub fn to_vec(&self) -> Result<Vec<T>>
+    where
+        T: Copy,
+    {
+        // SAFETY: only the host reads the slice.
+        Ok(unsafe { self.as_slice()? }.to_vec())
+    }
+
+    /// Blocks until the copies to and from it have completed, and sets the elements from `at` on.
+    ///
+    /// # Errors
+    ///
+    /// The error of such a copy, if it failed. [`Invalid`](ErrorKind::Invalid) if `values` do not fit.
+    pub fn write(&mut self, at: usize, values: &[T]) -> Result<()>
+    where
+        T: Copy,
+    {
+        let (count, len) = (values.len(), self.len());
+        if at > len || count > len - at {
+            let text = format!("{count} elements from {at} on do not fit in {len}");
+            return Err(Error::new(ErrorKind::Invalid, text));
+        }
+        // SAFETY: only the host writes the slice, and this thread launches nothing meanwhile.
+        let elements = unsafe { self.as_mut_slice()? };
+        elements[at..at + count].copy_from_slice(values);
+        Ok(())
+    }
+
+    /// As [`to_vec`](Self::to_vec), but lends the elements in place.
+    ///
+    /// # Errors
+    ///
+    /// As for that call.
+    ///
+    /// # Safety
+    ///
+    /// No copy is given the slice. A copy of pinned memory outlasts its call, and so the borrow. Give
+    /// it the buffer.
+    pub unsafe fn as_slice(&self) -> Result<&[T]> {
         self.tracked.wait_on_host(Access::Read)?;
         // SAFETY: they are initialised, and another copy to them needs the only borrow.
         Ok(unsafe { self.elements.as_ref() })
@@ -150,7 +201,12 @@ impl<T> PinnedBuffer<T> {
     /// # Errors
     ///
     /// The error of such a copy, if it failed.
-    pub fn as_mut_slice(&mut self) -> Result<&mut [T]> {
+    ///
+    /// # Safety
+    ///
+    /// As for [`as_slice`](Self::as_slice), and no graph that copies from the buffer is launched while
+    /// the slice is in use.
+    pub unsafe fn as_mut_slice(&mut self) -> Result<&mut [T]> {
         self.tracked.wait_on_host(Access::Write)?;
         // SAFETY: they are initialised, and this is the only borrow.
         Ok(unsafe { self.elements.as_mut() })

@@ -20,18 +20,18 @@ fn the_host_waits_for_a_buffers_copies_on_any_stream() {
     let mut pinned = bench.staging(2 * MIB).alloc_zeros::<f32>(LEN).unwrap();
     for stream in bench.other_streams() {
         let mut buffer = bench.filled(0.0);
-        pinned.as_mut_slice().unwrap().fill(1.0);
+        pinned.write(0, &vec![1.0; LEN]).unwrap();
         thread::scope(|threads| {
             let stall = bench.stall(&stream);
             stream.memcpy_htod(&pinned, &mut buffer).unwrap();
-            assert_eq!(pinned.as_slice().unwrap()[0], 1.0, "a read does not wait for a read");
+            assert_eq!(pinned.to_vec().unwrap()[0], 1.0, "a read does not wait for a read");
             threads.spawn(|| later(stall));
-            pinned.as_mut_slice().unwrap().fill(2.0);
+            pinned.write(0, &vec![2.0; LEN]).unwrap();
 
             let stall = bench.stall(&stream);
             stream.memcpy_dtoh(&buffer, &mut pinned).unwrap();
             threads.spawn(|| later(stall));
-            assert!(pinned.as_slice().unwrap().iter().all(|&each| each == 1.0));
+            assert!(pinned.to_vec().unwrap().iter().all(|&each| each == 1.0));
         });
     }
 }
@@ -51,8 +51,8 @@ fn filling_does_not_wait_for_unrelated_work_on_the_stream() {
             pinned.end_uses().unwrap();
         }
         let stall = bench.stall(bench.a.stream());
-        pinned.as_mut_slice().unwrap().fill(3.0);
-        staging.alloc_zeros::<f32>(LEN).unwrap().as_mut_slice().unwrap().fill(4.0);
+        pinned.write(0, &vec![3.0; LEN]).unwrap();
+        staging.alloc_zeros::<f32>(LEN).unwrap().write(0, &vec![4.0; LEN]).unwrap();
         drop(stall);
         assert_all(bench.a.stream(), &buffer, 0.0);
     }
@@ -66,7 +66,7 @@ fn staging_has_its_own_budget_and_reuses_only_what_has_been_copied() {
     let mut pinned = staging.alloc_zeros::<f32>(2 * LEN).unwrap();
     assert_eq!(staging.pool().stats().committed_bytes, 2 * MIB);
     assert_eq!(staging.alloc_zeros::<f32>(3 * LEN).unwrap_err().kind(), ErrorKind::TooLarge);
-    pinned.as_mut_slice().unwrap().fill(1.0);
+    pinned.write(0, &vec![1.0; 2 * LEN]).unwrap();
     let slow_copy = bench.stall(stream);
     stream.memcpy_htod(&pinned, &mut buffer).unwrap();
     let unrelated = bench.stall(stream);
@@ -77,7 +77,7 @@ fn staging_has_its_own_budget_and_reuses_only_what_has_been_copied() {
     thread::scope(|threads| {
         threads.spawn(|| later(slow_copy));
         let next = block_on(staging.alloc_zeros_async::<f32>(LEN, |it| it));
-        assert!(next.unwrap().as_slice().unwrap().iter().all(|&each| each == 0.0));
+        assert!(next.unwrap().to_vec().unwrap().iter().all(|&each| each == 0.0));
     });
     drop(unrelated);
     assert_all(stream, &buffer, 1.0);
@@ -89,7 +89,7 @@ fn a_steady_stream_of_uploads_takes_no_more_events_or_memory() {
     let (staging, mut buffer) = (bench.staging(2 * MIB), bench.filled(0.0));
     for round in 0..200 {
         let mut pinned = staging.alloc_zeros::<f32>(1000).unwrap();
-        pinned.as_mut_slice().unwrap().fill(round as f32);
+        pinned.write(0, &[round as f32; 1000]).unwrap();
         bench.b.stream().memcpy_htod(&pinned, &mut buffer).unwrap();
         finish(bench.b.queue());
     }
@@ -104,12 +104,12 @@ fn a_graph_uploads_what_a_pinned_buffer_holds_at_each_launch() {
     let mut buffer = bench.filled(9.0);
     let (graph, ()) = a.capture(|| a.stream().memcpy_htod(&pinned, &mut buffer).unwrap()).unwrap();
     for value in [1.0, 2.0] {
-        pinned.as_mut_slice().unwrap().fill(value);
+        pinned.write(0, &vec![value; LEN]).unwrap();
         let stall = bench.stall(a.stream());
         graph.launch(a.queue()).unwrap();
         thread::scope(|threads| {
             threads.spawn(|| later(stall));
-            pinned.as_mut_slice().unwrap().fill(-1.0);
+            pinned.write(0, &vec![-1.0; LEN]).unwrap();
         });
         assert_all(a.stream(), &buffer, value);
     }
@@ -120,14 +120,14 @@ fn what_staging_cannot_do_is_an_error() {
     let bench @ Bench { a, cuda, .. } = &Bench::new(8 * MIB);
     assert_eq!(Staging::new(&Device::host(), MIB).unwrap_err().kind(), ErrorKind::Unsupported);
     let (staging, buffer) = (bench.staging(2 * MIB), bench.filled(1.0));
-    assert!(staging.alloc_zeros::<u64>(0).unwrap().as_slice().unwrap().is_empty());
+    assert!(staging.alloc_zeros::<u64>(0).unwrap().to_vec().unwrap().is_empty());
     let mut pinned = staging.alloc_zeros::<f32>(LEN).unwrap();
     let download = || a.stream().memcpy_dtoh(&buffer, &mut pinned).and(cuda.context().check_err());
     let (graph, refused) = a.capture(download).unwrap();
     assert!(refused.is_err());
     graph.launch(a.queue()).unwrap();
     finish(a.queue());
-    assert_eq!(pinned.as_slice().unwrap()[0], 0.0);
+    assert_eq!(pinned.to_vec().unwrap()[0], 0.0);
 
     let mut buffer = buffer;
     let (graph, ()) = a.capture(|| a.stream().memcpy_htod(&pinned, &mut buffer).unwrap()).unwrap();
@@ -136,5 +136,16 @@ fn what_staging_cannot_do_is_an_error() {
     assert!(download().is_err());
     drop(graph);
     download().unwrap();
-    assert_eq!(pinned.as_slice().unwrap()[0], 1.0);
+    assert_eq!(pinned.to_vec().unwrap()[0], 1.0);
+}
+
+#[test]
+fn a_write_sets_the_elements_that_it_names_or_none() {
+    let bench = Bench::new(2 * MIB);
+    let mut pinned = bench.staging(2 * MIB).alloc_zeros::<u32>(4).unwrap();
+    pinned.write(2, &[7, 8]).unwrap();
+    for at in [3, 5, usize::MAX] {
+        assert_eq!(pinned.write(at, &[1, 1]).unwrap_err().kind(), ErrorKind::Invalid);
+    }
+    assert_eq!(pinned.to_vec().unwrap(), [0, 0, 7, 8]);
 }
