@@ -63,7 +63,8 @@ enum Cause {
 pub struct Shortage {
     /// The bytes asked for.
     pub size: u64,
-    /// Whether the budget was in the way. Otherwise the pool or the driver was exhausted.
+    /// Whether the budget was in the way. Otherwise the pool or the driver was exhausted, unless the
+    /// text says that the request was kept in line, or that the pool was closing.
     pub over_budget: bool,
     /// Bytes in live reservations.
     pub live_bytes: u64,
@@ -80,6 +81,18 @@ pub struct Shortage {
     /// The tags that have live bytes, in alphabetical order.
     #[cfg(feature = "std")]
     pub live_by_tag: Vec<(&'static str, u64)>,
+    pub(crate) subject: Subject,
+}
+
+/// What a [`Shortage`] held up.
+#[derive(Clone, Copy, Debug)]
+#[cfg_attr(not(feature = "std"), allow(dead_code))]
+pub(crate) enum Subject {
+    /// A request that looked for room.
+    Request,
+    /// One that was not let look.
+    RequestInLine,
+    Close,
 }
 
 impl Error {
@@ -146,7 +159,17 @@ impl fmt::Display for Error {
 impl fmt::Display for Shortage {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let state = if self.over_budget { "over budget" } else { "exhausted" };
-        write!(f, "{state} for {} bytes, with {} live", self.size, self.live_bytes)?;
+        match self.subject {
+            Subject::Request => write!(f, "{state} for {} bytes", self.size),
+            Subject::RequestInLine => write!(
+                f,
+                "the request for {} bytes is in line behind a blocked one, which has a higher \
+                 priority or came first to a fair pool",
+                self.size
+            ),
+            Subject::Close => f.write_str("the pool cannot close before all its memory is back"),
+        }?;
+        write!(f, ", with {} live", self.live_bytes)?;
         write!(f, " and {} pending", self.pending_bytes)?;
         for (at, point) in self.pending_on.points().iter().enumerate() {
             write!(f, "{} {}", if at == 0 { " on" } else { "," }, point.timeline())?;

@@ -165,6 +165,7 @@ impl Survey {
             largest_free: self.totals.largest_free,
             budget,
             headroom: 0,
+            subject: crate::error::Subject::Request,
             #[cfg(feature = "std")]
             live_by_tag: Vec::new(),
         }

@@ -29,6 +29,8 @@ struct Parked {
     gate: (Semaphore, u64),
     /// From its first try on.
     wait: Option<Wait>,
+    /// A try has begun and not returned.
+    is_trying: bool,
 }
 
 impl Queue {
@@ -105,6 +107,7 @@ impl Queue {
             behind: self.now().epoch(),
             gate: (semaphore.clone(), *last),
             wait: None,
+            is_trying: false,
         };
         drop(gate);
         // If no thread can be had, the job is dropped, which fails the queue.
@@ -123,6 +126,7 @@ impl Parked {
         let join =
             || Wait::new(core, &request, core.deadline(&request), (Bell::Parked(job), Some(slot)));
         let who = Requester { known: &self.ahead.into(), queue: None, lane: self.lane };
+        self.is_trying = true;
         let ended = match self.wait.take().map_or_else(join, Ok) {
             Ok(wait) => self.wait.insert(wait).step(|standing| {
                 slot.check()?;
@@ -130,6 +134,7 @@ impl Parked {
             }),
             Err(error) => Ok(Err(error)),
         };
+        self.is_trying = false;
         match ended {
             Err(until) => return Some(until),
             Ok(Ok(reservation)) => {
@@ -156,6 +161,13 @@ impl Parked {
 
 impl Drop for Parked {
     fn drop(&mut self) {
-        self.fail(Error::fixed(ErrorKind::Failed, "no thread could run a transient allocation"));
+        let cause = match self.is_trying {
+            true => {
+                "the pressure callback, or other code that the pool calls, panicked during a \
+                     transient allocation"
+            }
+            false => "no thread could run a transient allocation",
+        };
+        self.fail(Error::fixed(ErrorKind::Failed, cause));
     }
 }

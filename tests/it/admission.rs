@@ -28,7 +28,7 @@ fn a_running_request_passes_a_new_one_that_waits_for_its_memory() -> Result<()> 
     let running = queue.alloc(PAGE)?;
     thread::scope(|threads| {
         let new = Blocked::start(threads, &pool, || queue.alloc(2 * PAGE).map(drop));
-        assert_error(queue.alloc(at_once(PAGE)), ErrorKind::TimedOut, "exhausted");
+        assert_error(queue.alloc(at_once(PAGE)), ErrorKind::TimedOut, "in line behind");
         drop((queue.alloc(at_once(PAGE).priority(1))?, running));
         new.woken()
     })
@@ -221,5 +221,23 @@ fn a_cache_that_only_the_callback_owns_goes_with_the_pool() -> Result<()> {
     cache.lock().unwrap().push(queue.alloc(PAGE)?);
     drop((cache, queue, pool));
     until(|| sim.committed_bytes() == 0);
+    Ok(())
+}
+
+#[test]
+fn a_panic_in_the_callback_is_what_a_parked_queue_fails_with() -> Result<()> {
+    let builder = Pool::builder(&fencepool::Device::host()).budget(2 << 20);
+    let queue = builder.on_pressure(|_| panic!("on purpose")).build()?.queue()?;
+    let _all = queue.alloc(2 << 20)?;
+    let _parked = queue.alloc_transient(1 << 20)?;
+    assert_error(queue.synchronize(Deadline::NEVER), ErrorKind::Failed, "pressure callback");
+    Ok(())
+}
+
+#[test]
+fn a_close_that_times_out_says_that_it_is_a_close() -> Result<()> {
+    let pool = pages(1).build()?;
+    let _held = pool.allocate(PAGE, ANYONE)?;
+    assert_error(pool.close(Deadline::NOW), ErrorKind::TimedOut, "cannot close before");
     Ok(())
 }

@@ -40,7 +40,7 @@ fn single_blocks_do_not_starve_a_request_for_all_of_them() -> Result<()> {
         let all = Blocked::start(threads, &pool, || queue.alloc_many(PAGE, 2));
         held.pop();
         assert!(matches!(pool.acquire(PAGE, &queue.frontier())?, Outcome::Exhausted));
-        assert_error(queue.alloc(at_once(PAGE)), ErrorKind::TimedOut, "exhausted");
+        assert_error(queue.alloc(at_once(PAGE)), ErrorKind::TimedOut, "in line behind");
         held.pop();
         all.woken().map(drop)
     })

@@ -2,6 +2,7 @@
 
 use super::budget::Lack;
 use super::{Core, Pool, Refusal};
+use crate::error::Subject;
 use crate::pool::Survey;
 use crate::{Error, Request, Result, Shortage};
 
@@ -71,7 +72,13 @@ impl Core {
     pub(super) fn shortage(&self, refused: Option<(&Request, Refusal)>) -> Shortage {
         let size = refused.map_or(0, |(request, _)| request.size);
         let is_over = refused.is_some_and(|(_, it)| matches!(it.lack, Some(Lack::Budget(_))));
+        let subject = match refused {
+            Some((_, refusal)) if refusal.is_out_of_turn => Subject::RequestInLine,
+            Some(_) => Subject::Request,
+            None => Subject::Close,
+        };
         Shortage {
+            subject,
             headroom: refused.map_or(0, |(request, _)| self.headroom.kept_from(request.priority)),
             live_by_tag: self.live_tags(),
             ..self.survey().shortage(size, is_over, self.budget.shown())

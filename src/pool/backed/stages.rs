@@ -44,12 +44,20 @@ pub struct Refusal {
     pub(super) shard: usize,
     /// Any request to that shard which is no smaller would have been refused too.
     pub(super) is_general: bool,
+    /// The line kept it from looking.
+    pub(super) is_out_of_turn: bool,
 }
 
 impl Refusal {
     /// The memory was there but slipped away, or it was not the request's turn.
-    pub const MOMENTARY: Self =
-        Self { lack: None, is_pending: true, bytes: 0, shard: 0, is_general: false };
+    pub const MOMENTARY: Self = Self {
+        lack: None,
+        is_pending: true,
+        bytes: 0,
+        shard: 0,
+        is_general: false,
+        is_out_of_turn: false,
+    };
 
     /// Whether more free memory could have made a difference.
     pub(super) fn is_for_room(&self) -> bool {
@@ -110,6 +118,7 @@ impl Core {
         let bytes = target.want.size * count;
         self.check_share(request.priority, target.held + bytes)?;
         if !self.admits(request, standing) {
+            answer.refusal.is_out_of_turn = true;
             return Ok(Answer { outcome: self.outcomes.count(answer.outcome), ..answer });
         }
         let _pass = match self.leave_headroom(request.priority, target.held, bytes)? {
@@ -399,6 +408,7 @@ impl<'pool> Attempt<'pool, '_> {
         let is_placed = self.target.place.is_some();
         let lacks_memory = !is_placed || self.denial.is_some();
         Refusal {
+            is_out_of_turn: false,
             lack: self.denial.as_ref().map(|(lack, _)| *lack),
             is_pending,
             bytes: if lacks_memory { want.size * u64::from(self.count) } else { 0 },
