@@ -126,7 +126,7 @@ impl<'pool> Reservation<'pool> {
             Some(birth) => unsafe {
                 source.release_at(index, birth.timeline(), birth.epoch().max(last_use.epoch()));
             },
-            // SAFETY: as above.
+            // SAFETY: `new` made this the one owner of the index, and the frontier is moved out.
             None => unsafe {
                 release_joined(source, index, core::mem::take(&mut this.death), last_use);
             },

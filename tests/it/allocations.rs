@@ -18,13 +18,13 @@ unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         HELD.set(HELD.get() + layout.size() as isize);
         CALLS.set(CALLS.get() + 1);
-        // SAFETY: the caller's.
+        // SAFETY: the call that it passes on to has the same contract.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
         HELD.set(HELD.get() - layout.size() as isize);
-        // SAFETY: the caller's.
+        // SAFETY: the call that it passes on to has the same contract.
         unsafe { System.dealloc(pointer, layout) }
     }
 }
