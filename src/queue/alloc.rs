@@ -44,6 +44,19 @@ impl Queue {
         Ok(self.alloc_slowly(pool, request)?.moved())
     }
 
+    /// For the C library, and not stable: the first step of [`alloc`](Self::alloc) alone. It never
+    /// changes what the pool has committed.
+    #[doc(hidden)]
+    #[inline]
+    pub fn alloc_at_hand(&self, request: Request) -> Option<Buffer> {
+        if self.is_in_capture().unwrap_or(true) || self.slot.completed.has_failed() {
+            return None;
+        }
+        let (memory, address) = self.pool.core.take_fast(&request, &self.client)?;
+        // SAFETY: this queue is ordered after the memory's earlier users.
+        Some(unsafe { Buffer::new(memory, address, request.size, self.now(), self.slot) })
+    }
+
     #[cold]
     fn alloc_slowly(&self, pool: &Pool, request: Request) -> Result<Buffer> {
         let reservation = pool.core.block(&request, Some(self.slot), |standing| {

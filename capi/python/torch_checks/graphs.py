@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from support import (
@@ -56,6 +57,30 @@ def mem_pool_is_a_last_resort_if_it_offers_that() -> None:
         empty(2 * SIZE)
 
 
+@check(install={"budget": 3 * SIZE})
+def a_shortage_in_a_mem_pool_counts_the_tensors_outside() -> None:
+    kept, pool = empty(2 * SIZE), cuda.MemPool()
+    figures = (f"tensors have {kept.nbytes / MIB:.2f} MiB", "The budget is 192.00 MiB")
+    with cuda.use_mem_pool(pool), raises(torch.OutOfMemoryError, "CUDA out of memory.", *figures):
+        empty(2 * SIZE)
+    assert cuda.memory_stats()["num_ooms"] == 1
+
+
+@check(install={"budget": 3 * SIZE})
+def an_ended_graph_makes_room_while_another_thread_has_a_pool_open() -> None:
+    pool = cuda.MemPool()
+    with cuda.graph(captured := cuda.CUDAGraph()):
+        empty(2 * SIZE).zero_()
+    del captured
+    with cuda.use_mem_pool(pool), ThreadPoolExecutor(1) as other:
+        error = other.submit(empty, 2 * SIZE).exception()
+    if torch.__version__ >= "2.16" or error is None:
+        assert error is None and held() <= 3 * SIZE, error
+    else:
+        # Older versions cannot free while a pool is open.
+        assert isinstance(error, torch.OutOfMemoryError), error
+
+
 @check()
 def graph() -> None:
     stream, captured, source = cuda.Stream(), cuda.CUDAGraph(), empty().fill_(1)
@@ -84,7 +109,7 @@ def the_budget_covers_graphs() -> None:
     empty(2 * SIZE)
     with cuda.graph(captured := cuda.CUDAGraph()):
         empty(2 * SIZE).zero_()
-        with raises(torch.OutOfMemoryError):
+        with raises(torch.OutOfMemoryError, "The budget is 192.00 MiB"):
             empty(3 * SIZE)
     with raises(torch.OutOfMemoryError, "Graphs and memory pools hold 128.00 MiB"):
         empty(2 * SIZE)

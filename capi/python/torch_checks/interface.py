@@ -73,6 +73,16 @@ def history_and_snapshot() -> None:
     assert not cuda.memory._snapshot()["device_traces"][0]
 
 
+@check(install={"budget": SIZE})
+def an_observers_snapshot_ends_with_the_shortage() -> None:
+    taken = []
+    cuda.memory._record_memory_history(stacks="python")
+    torch._C._cuda_attach_out_of_memory_observer(lambda *_: taken.append(cuda.memory._snapshot()))
+    with raises(torch.OutOfMemoryError):
+        empty(2 * SIZE)
+    assert taken[0]["device_traces"][0][-1]["action"] == "oom"
+
+
 def eventful_snapshot(file: Path) -> int:
     """Writes one with growth, trims, two streams and a private pool. Returns the live peak."""
     cuda.memory._record_memory_history(stacks="python")

@@ -223,6 +223,12 @@ def record_stream_covers_an_external_stream() -> None:
         del tensor
 
 
+@check(only="stand-in")
+def the_per_thread_default_stream_names_the_way_out() -> None:
+    with cuda.stream(cuda.ExternalStream(2)), raises(RuntimeError, "create a stream"):
+        empty()
+
+
 def sanitizer_finds_a_race() -> None:
     from torch.cuda._sanitizer import CUDASanitizerErrors
 

@@ -3,9 +3,9 @@
 use std::ffi::c_int;
 use std::sync::atomic::Ordering::Relaxed;
 
-use fencepool::{DeviceWait, Error, ErrorKind, Frontier, Request, Result};
+use fencepool::{Buffer, DeviceWait, Error, ErrorKind, Frontier, Request, Result};
 
-use super::books::{Key, Link, Tensor, books, link};
+use super::books::{Books, Key, Link, Tensor, books, link};
 use super::card::Card;
 use super::held::{self, Urgency};
 use crate::status::invalid;
@@ -35,6 +35,18 @@ pub unsafe fn alloc(
     (size, alignment): (u64, u64),
     care: Care,
 ) -> Result<(u64, u64)> {
+    // Sizes are multiples of the alignment, so addresses are too, unless a slab's is not. Asking for
+    // it would take the request off the pool's steady path.
+    let request = Request::new(size).pending_only(true);
+    let is_aligned = |buffer: &Buffer| buffer.address().is_multiple_of(alignment);
+    {
+        let mut books = books();
+        if let Some(&Link { card, ref queue, .. }) = books.steady(device, home, size)
+            && let Some(buffer) = queue.alloc_at_hand(request).filter(is_aligned)
+        {
+            return Ok(books.grant(buffer, card, home));
+        }
+    }
     // SAFETY: `home` is alive for the whole of this call.
     let (link, capturing) = unsafe { enter(device, home)? };
     let card = if link.card.device == device { link.card } else { Card::open(device)? };
@@ -48,11 +60,8 @@ pub unsafe fn alloc(
         _ => link.queue.enqueue().pool(&card.pool).alloc(request),
     };
     let attempt = || {
-        // Sizes are multiples of the alignment, so addresses are too, unless a slab's is not. Asking
-        // for it would take the request off the pool's steady path.
-        let request = Request::new(size).pending_only(true);
         let buffer = ask(request)?;
-        if buffer.address().is_multiple_of(alignment) {
+        if is_aligned(&buffer) {
             return Ok(buffer);
         }
         drop(buffer);
@@ -62,11 +71,26 @@ pub unsafe fn alloc(
         Care::PoolOnly => attempt()?,
         Care::MakeRoom => with_room(card, &link, size, attempt)?,
     };
-    let (address, mut books) = (buffer.address(), books());
-    card.live.add(buffer.len());
-    let at = books.tick();
-    books.tensors.insert(address, Tensor { buffer, card, home, at, visitors: Vec::new() });
-    Ok((address, card.committed.load(Relaxed)))
+    Ok(books().grant(buffer, card, home))
+}
+
+impl Books {
+    /// A stream's queue, if [`enter`] and [`with_room`] have nothing to do ahead of a request.
+    fn steady(&self, device: c_int, key: Key, size: u64) -> Option<&Link> {
+        let known = self.streams.get(&key).filter(|_| self.captures == 0)?;
+        let Link { card, external, .. } = known.link;
+        let needed = size.saturating_add(card.live.get() + card.held.get());
+        let fits = card.device == device && needed <= card.committed.load(Relaxed);
+        (fits && !external && known.held.is_empty()).then_some(&known.link)
+    }
+
+    #[inline]
+    fn grant(&mut self, buffer: Buffer, card: &'static Card, home: Key) -> (u64, u64) {
+        let (address, at) = (buffer.address(), self.tick());
+        card.live.add(buffer.len());
+        self.tensors.insert(address, Tensor { buffer, card, home, at, visitors: Vec::new() });
+        (address, card.committed.load(Relaxed))
+    }
 }
 
 /// Gives the pool what was held for a stream that is about to allocate, and says whether a capture

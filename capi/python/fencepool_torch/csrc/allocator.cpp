@@ -46,6 +46,10 @@ void take_segment_back(void* pointer, size_t size, int device, cudaStream_t) {
   report(fencepool_plugin_free_segment(pointer, device));
 }
 
+std::pair<int64_t, int64_t> allocated_and_reserved(const DeviceStats& stats) {
+  return {stats.allocated_bytes[0].current, stats.reserved_bytes[0].current};
+}
+
 // A template for the reason given in forwarding.h.
 template <class Interface, class Entry = TraceEntry>
 class Allocator final : public Forwarding<Interface> {
@@ -136,7 +140,10 @@ class Allocator final : public Forwarding<Interface> {
   // Those of private pools that have ended. Returns whether there were any.
   bool take_back_segments(DeviceIndex device) {
     size_t before = in_segments(device);
-    if (before && routes.is_empty()) native->emptyCache(kNoPool);
+    // A PyTorch that is not told of captures takes every open pool for one, and must not free then.
+    constexpr bool knows_captures = requires { native->markCaptureBegin(device); };
+    bool may_free = knows_captures ? !routes.has_capture() : routes.is_empty();
+    if (before && may_free) native->emptyCache(kNoPool);
     return in_segments(device) < before;
   }
 
@@ -146,13 +153,30 @@ class Allocator final : public Forwarding<Interface> {
     size_t most = fencepool_plugin_limit(device);
     auto [allocated, reserved] = ledger.with_stats(device, [](DeviceStats& stats) {
       stats.num_ooms++;
-      return std::pair(stats.allocated_bytes[0].current, stats.reserved_bytes[0].current);
+      return allocated_and_reserved(stats);
     });
     ledger.record(TraceEntry::OOM, device, free, size, stream, from);
     c10::reportOutOfMemoryToProfiler(size, allocated, reserved, {c10::kCUDA, device});
     for (auto& observer : (std::lock_guard(mutex), std::vector(observers))) {
       observer(device, size, std::min(most, total), free);
     }
+    raise_shortage(size, device, cause);
+  }
+
+  // PyTorch's own error would count only what its allocator has, and so leave out the pool.
+  template <class Allocate>
+  std::invoke_result_t<Allocate> from_native(size_t size, DeviceIndex device,
+                                             Allocate allocate) try {
+    return allocate();
+  } catch (const c10::OutOfMemoryError&) {
+    if (!native->isEnabled()) throw;
+    raise_shortage(size, device, "the request is for a graph or a memory pool");
+  }
+
+  [[noreturn]] void raise_shortage(size_t size, DeviceIndex device, const std::string& cause) {
+    auto [free, total] = this->getMemoryInfo(device);
+    size_t most = fencepool_plugin_limit(device);
+    auto [allocated, reserved] = ledger.with_stats(device, allocated_and_reserved);
     // Libraries that retry with a smaller batch look for the first four words.
     std::string text =
         c10::str("CUDA out of memory. Tried to allocate ", format_size(size), ". GPU ", int(device),
@@ -206,7 +230,9 @@ class Allocator final : public Forwarding<Interface> {
     void* pointer = nullptr;
     if (size) {
       cudaStream_t stream = c10::cuda::getCurrentCUDAStream(device);
-      if (goes_native(device, stream)) return as_ours(native->allocate(size));
+      if (goes_native(device, stream)) {
+        return as_ours(from_native(size, device, [&] { return native->allocate(size); }));
+      }
       pointer = from_pool(size, device, stream);
     }
     return {pointer, pointer, release, {c10::kCUDA, device}};
@@ -219,8 +245,8 @@ class Allocator final : public Forwarding<Interface> {
   void* raw_alloc_with_stream(size_t size, cudaStream_t stream) {
     if (!size) return nullptr;
     DeviceIndex device = c10::cuda::current_device();
-    if (goes_native(device, stream)) return native->raw_alloc_with_stream(size, stream);
-    return from_pool(size, device, stream);
+    if (!goes_native(device, stream)) return from_pool(size, device, stream);
+    return from_native(size, device, [&] { return native->raw_alloc_with_stream(size, stream); });
   }
 
   DataPtr allocateWithAddress(size_t size, void* address) {
@@ -425,14 +451,18 @@ class Allocator final : public Forwarding<Interface> {
   }
 
   caching::SnapshotInfo snapshot(MempoolId_t pool, bool with_history) {
-    caching::SnapshotInfo all = native->snapshot(pool, with_history);
+    // The ledger goes first, since PyTorch's snapshot adds an entry that only later ones show.
+    std::vector<SegmentInfo> ours;
+    std::vector<std::vector<TraceEntry>> traces;
     for (size_t device = 0; device < ledger.devices(); device++) {
       ledger.with_stats(device, [](DeviceStats&) {});
-      if (pool == kNoPool) ledger.list_segments(device, all.segments);
-      if (device >= all.device_traces.size()) continue;
-      ledger.with_history(
-          [&](History& history) { all.device_traces[device] = history.of(device); });
+      if (pool == kNoPool) ledger.list_segments(device, ours);
+      if (!with_history) continue;
+      ledger.with_history([&](History& history) { traces.push_back(history.of(device)); });
     }
+    caching::SnapshotInfo all = native->snapshot(pool, with_history);
+    std::ranges::move(ours, std::back_inserter(all.segments));
+    if (with_history) all.device_traces = std::move(traces);
     std::ranges::sort(all.segments, {}, [](auto& it) { return std::pair(it.device, it.address); });
     return all;
   }

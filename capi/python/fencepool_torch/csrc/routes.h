@@ -87,6 +87,11 @@ class Routes {
     });
   }
 
+  bool has_capture() {
+    std::lock_guard guard(mutex);
+    return !captures.empty();
+  }
+
   bool is_empty() const { return !any; }
 };
 
