@@ -1,7 +1,7 @@
 //! What a pool says about itself, and what its options cost.
 
 use fencepool::backend::sim::{Pace, Sim};
-use fencepool::{Device, DeviceWait, ErrorKind, Frontier, Member, Result, arena};
+use fencepool::{Device, DeviceWait, ErrorKind, Frontier, Member, Request, Result, arena};
 
 use crate::allocations;
 use crate::simulated::*;
@@ -28,6 +28,18 @@ fn a_peek_counts_what_has_completed() -> Result<()> {
     assert_eq!((stats.pending_bytes, pool.peek_idle_bytes()), (KIB, PAGE - KIB));
     finish(&sim, &queue);
     assert_eq!((pool.peek_counters().committed_bytes, pool.peek_idle_bytes()), (PAGE, PAGE));
+    Ok(())
+}
+
+#[test]
+fn what_is_at_hand_takes_no_growth_and_no_wait() -> Result<()> {
+    let pool = pool(&Sim::new(), 2 * PAGE);
+    let ([own, other], request) = (queues(&pool), Request::new(PAGE));
+    assert!(own.alloc_at_hand(request).is_none());
+    let address = own.alloc(request)?.address();
+    assert!(other.alloc_at_hand(request).is_none());
+    assert_eq!(own.alloc_at_hand(request).map(|buffer| buffer.address()), Some(address));
+    assert_eq!(pool.stats().peak_committed_bytes, PAGE);
     Ok(())
 }
 
