@@ -6,6 +6,8 @@
 //!
 //! 1. A node's links are touched, and others reach the node, only under the lock.
 //! 2. Its thread takes it out under the lock before its frame ends, however the wait ended.
+//! 3. A thread that finds the tree empty sleeps on the *front* notification, which outlives it, and so
+//!    is signalled after the unlock. Woken under the lock, it would preempt its waker and then wait for it.
 
 use std::cell::Cell;
 
@@ -22,7 +24,8 @@ struct Node {
     key: Key,
     lower: Cell<Link>,
     higher: Cell<Link>,
-    woken: Notification<Os>,
+    /// `None` if it sleeps on the front one.
+    woken: Option<Notification<Os>>,
 }
 
 #[derive(Default)]
@@ -40,6 +43,7 @@ pub struct Sleepers {
     /// Mirrors the tree, so that a wake for nobody takes no lock.
     is_occupied: AtomicBool,
     tree: Mutex<Tree>,
+    front: Notification<Os>,
 }
 
 /// Rule 2.
@@ -59,7 +63,7 @@ impl Sleepers {
         }
         let mut tree = self.tree.lock();
         tree.tickets += 1;
-        let (key, woken) = ((value, tree.tickets), Notification::new());
+        let (key, woken) = ((value, tree.tickets), tree.root.map(|_| Notification::new()));
         let node = Node { key, lower: Cell::new(None), higher: Cell::new(None), woken };
         let (lower, higher) = split(tree.root, key);
         // SAFETY: only the tree gets this reference. The listing below takes it out again before the
@@ -68,7 +72,7 @@ impl Sleepers {
         self.set_root(&mut tree, merge(merge(lower, Some(listed)), higher));
         drop(tree);
         let _listing = Listing(self, &node);
-        node.woken.wait_until(deadline, check)
+        node.woken.as_ref().unwrap_or(&self.front).wait_until(deadline, check)
     }
 
     /// Wakes those who wait for `value` or less, for good: each one's next check has to succeed.
@@ -86,7 +90,11 @@ impl Sleepers {
         let mut tree = self.tree.lock();
         let (due, rest) = split(tree.root, (value, u64::MAX));
         self.set_root(&mut tree, rest);
-        signal_all(due);
+        let has_front = signal_all(due);
+        drop(tree);
+        if has_front {
+            self.front.signal();
+        }
     }
 
     fn set_root(&self, tree: &mut Tree, root: Link) {
@@ -144,12 +152,13 @@ fn merge(lower: Link, higher: Link) -> Link {
     }
 }
 
-fn signal_all(tree: Link) {
-    if let Some(root) = tree {
-        signal_all(root.lower.get());
-        root.woken.signal();
-        signal_all(root.higher.get());
-    }
+/// Returns whether one of them sleeps on the front notification, which is still to be signalled.
+fn signal_all(tree: Link) -> bool {
+    tree.is_some_and(|root| {
+        let is_lower = signal_all(root.lower.get());
+        root.woken.iter().for_each(Notification::signal);
+        is_lower | root.woken.is_none() | signal_all(root.higher.get())
+    })
 }
 
 #[cfg(all(test, not(loom)))]

@@ -50,8 +50,12 @@ fn one_leaves_as_another_is_woken() {
 /// The node is on the sleeper's stack, which may unwind as soon as the deadline has passed.
 fn a_node_outlives_its_waker() {
     let counter = Counter::default();
-    check_drops(true);
-    let (reached, ()) = both(|| counter.wait(1, Deadline::at(10)), || counter.raise(1));
-    check_drops(false);
-    reach(if reached { "reached" } else { "timed out" });
+    // The sleeper is not the first, which has no notification in its node.
+    counter.1.wait_until(2, Deadline::NEVER, || {
+        check_drops(true);
+        let (reached, ()) = both(|| counter.wait(1, Deadline::at(10)), || counter.raise(1));
+        check_drops(false);
+        reach(if reached { "reached" } else { "timed out" });
+        Some(())
+    });
 }
