@@ -62,6 +62,10 @@ impl<S: Store> Ranges<S> {
         reach: &Reach<'_, P>,
     ) -> Option<(u32, u64)> {
         let (want, queue) = (Want { size, alignment: self.granule }, reach.ordered_queue()?);
+        if self.watch(queue).is_none() {
+            // A newcomer takes over the bins of a queue that has failed, which only a harvest frees.
+            self.harvest(reach.progress);
+        }
         let holder = self.watch_for(queue)?.holder;
         let streak = self.counts.handed_out - self.resident.latest.1;
         if !self.resident.is(queue) && streak >= STREAK + self.resident.cost / VISITS_PER_REQUEST {

@@ -304,3 +304,23 @@ fn a_queue_remembers_few_of_the_timelines_that_have_gone_while_the_device_lags()
     assert!(consumer.frontier().dominates(&latest));
     Ok(())
 }
+
+/// A queue's bins take over 8 KiB. `sim` keeps far less of each stream.
+#[test]
+fn a_failed_queue_hands_its_bins_on() -> Result<()> {
+    let (sim, pool, []) = simulated();
+    let before = allocations::held();
+    for _ in 0..500 {
+        let queue = pool.queue()?;
+        drop(queue.alloc(256)?);
+        let done = queue.record()?;
+        sim.complete_all();
+        done.synchronize(patience())?;
+        sim.fail(queue.stream(), fault("lost"));
+        assert!(queue.synchronize(patience()).is_err());
+        sim.take_log();
+    }
+    let grown = allocations::held() - before;
+    assert!(grown < 500 * 2048, "{grown} bytes");
+    Ok(())
+}
