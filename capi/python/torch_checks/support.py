@@ -1,4 +1,4 @@
-"""What the checks share. They run on a GPU, or on the stand-in of gpu/doubles/torch."""
+"""What the checks share. They run on a GPU, or on the stand-in of tests/gpu/doubles/torch."""
 
 import ctypes
 from collections.abc import Callable, Iterator

@@ -1,4 +1,4 @@
-//! A backend whose driver is missing. With a driver, they are tested under gpu/.
+//! A backend whose driver is missing. With a driver, they are tested under tests/gpu/.
 #![cfg(all(target_os = "linux", feature = "cuda", feature = "hip"))]
 
 use std::process::Command;

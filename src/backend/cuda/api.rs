@@ -2,7 +2,7 @@
 //!
 //! cudarc's declarations will not do. It receives a result as an enum, which a newer driver's code
 //! does not fit; it panics on a missing function; and what it declares depends on the user's features.
-//! gpu/doubles/api_to_c.py turns each declaration here into an assertion about the header.
+//! tests/gpu/doubles/api_to_c.py turns each declaration here into an assertion about the header.
 #![allow(non_camel_case_types, non_snake_case)]
 
 use std::ffi::{c_char, c_int, c_uchar, c_uint, c_ulonglong, c_void};

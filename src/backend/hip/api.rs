@@ -1,6 +1,6 @@
 //! The part of `hip_runtime_api.h` that the backend uses, under the header's own names.
 //!
-//! gpu/doubles/api_to_c.py turns each declaration here into an assertion about the header.
+//! tests/gpu/doubles/api_to_c.py turns each declaration here into an assertion about the header.
 #![allow(non_camel_case_types, non_snake_case, non_upper_case_globals)]
 
 use std::ffi::{c_char, c_int, c_uint, c_ulonglong, c_void};

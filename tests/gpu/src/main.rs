@@ -1,4 +1,4 @@
-//! The checks and the benchmark that `gpu/run.sh` runs on a machine with a GPU.
+//! The checks and the benchmark that `tests/gpu/run.sh` runs on a machine with a GPU.
 
 mod assumptions;
 mod bench;

@@ -82,7 +82,7 @@ fn add(queue: &CudaQueue, y: &mut CudaBuffer<f32>, x: &CudaBuffer<f32>) {
 }
 
 fn add_views(queue: &CudaQueue, mut y: CudaViewMut<'_, f32>, x: CudaView<'_, f32>) {
-    let ptx = Ptx::from_src(include_str!("../../../examples/axpy.ptx"));
+    let ptx = Ptx::from_src(include_str!("../../../../../examples/cudarc/axpy.ptx"));
     let axpy = queue.stream().context().load_module(ptx).unwrap().load_function("axpy").unwrap();
     let (count, mut launch) = (y.len() as u32, queue.stream().launch_builder(&axpy));
     launch.arg(y.on_mut(queue).unwrap()).arg(x.on(queue).unwrap()).arg(&1.0f32).arg(&count);

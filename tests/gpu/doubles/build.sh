@@ -3,7 +3,7 @@
 # CUDA_INCLUDE and HIP_INCLUDE name folders to take the headers from instead.
 set -euo pipefail
 cd "$(dirname "$0")"
-target=$(realpath -m ../../target)
+target=$(realpath -m ../../../target)
 
 if [ -z "${CUDA_INCLUDE:-}" ]; then
     export CUDA_INCLUDE=$target/cuda-headers/nvidia/cuda_runtime/include

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Builds target/gpu-bundle: run.sh and all that it needs. With --debug it takes the dev profile.
 set -euo pipefail
-cd "$(dirname "$0")/.."
+cd "$(dirname "$0")/../.."
 
 bundle=target/gpu-bundle
 if [ "${1:-}" = --debug ]; then
@@ -16,7 +16,7 @@ fi
 rm -rf "$bundle"
 mkdir -p "$bundle/traces/quick"
 install --strip "$built/fencepool" "$built/fencepool-gpu" "$bundle"
-install gpu/run.sh gpu/train.py "$bundle"
+install tests/gpu/run.sh tests/gpu/train.py "$bundle"
 cp -r capi/python/{fencepool_torch,torch_checks} "$bundle"
 cp capi/include/fencepool.h "$bundle/fencepool_torch"
 install --strip "$built/libfencepool_c.so" "$bundle/fencepool_torch/libfencepool.so"

@@ -12,9 +12,9 @@ if [ ! -e "$packages/nvidia/cu13/include/cuda.h" ]; then
     exit 2
 fi
 
-pool=../../../src/backend/cuda/api.rs
+pool=../../../../src/backend/cuda/api.rs
 key=$({ echo "$torch" && cat "$torch/version.py" ./*.?pp build.sh $pool; } | sha256sum)
-out=$(realpath -m "../../../target/torch-stand-in/${key:0:16}")
+out=$(realpath -m "../../../../target/torch-stand-in/${key:0:16}")
 echo "$out"
 [ ! -e "$out/libcuda.so.1" ] || exit 0
 mkdir -p "$out"

@@ -1,5 +1,5 @@
 # Builds the stand-in drivers. build.sh fetches the headers and calls this.
-OUT ?= ../../target/doubles
+OUT ?= ../../../target/doubles
 CUDA_INCLUDE ?= /usr/local/cuda/include
 # Empty for the system's own.
 HIP_INCLUDE ?=
@@ -37,7 +37,7 @@ $(OUT)/cuda_api.checked: CPPFLAGS = -isystem $(CUDA_INCLUDE)
 $(OUT)/cuda_api.checked: HEADERS = cuda.h
 $(OUT)/hip_api.checked: CPPFLAGS = $(HIP)
 $(OUT)/hip_api.checked: HEADERS = hip/hip_runtime_api.h hip/hip_version.h
-$(OUT)/%_api.checked: ../../src/backend/%/api.rs api_to_c.py
+$(OUT)/%_api.checked: ../../../src/backend/%/api.rs api_to_c.py
 	@mkdir -p $(OUT)
 	python3 api_to_c.py $< $(HEADERS) > $(OUT)/$*_api.cpp
 	$(CXX) $(CXXFLAGS) $(CPPFLAGS) -Wno-unused-const-variable -fsyntax-only $(OUT)/$*_api.cpp

@@ -19,7 +19,7 @@ Range array(const T* first, size_t count) {
   return {reinterpret_cast<uintptr_t>(first), count * sizeof(T)};
 }
 
-// `stamp` and `check` of gpu/src/race.ptx.
+// `stamp` and `check` of tests/gpu/src/race.ptx.
 Work stamp_or_check(void** parameters, uint32_t* errors) {
   auto* words = parameter<uint32_t*>(parameters, 0);
   auto count = parameter<uint32_t>(parameters, 1);
@@ -41,7 +41,7 @@ Work check(void** parameters, size_t) {
   return stamp_or_check(parameters, parameter<uint32_t*>(parameters, 4));
 }
 
-// `axpy` of gpu/examples/axpy.ptx.
+// `axpy` of examples/cudarc/axpy.ptx.
 Work axpy(void** parameters, size_t threads) {
   auto* y = parameter<float*>(parameters, 0);
   auto* x = parameter<const float*>(parameters, 1);

@@ -2,9 +2,9 @@
 # Everything that can be checked of the CUDA and HIP backends without a GPU. With arguments, it only
 # runs the tests that they select.
 set -euo pipefail
-cd "$(dirname "$0")/.."
+cd "$(dirname "$0")/../.."
 
-gpu/doubles/build.sh
+tests/gpu/doubles/build.sh
 export LD_LIBRARY_PATH=$PWD/target/doubles${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
 unset FENCEPOOL_HIP_LIBRARY
 
@@ -13,7 +13,7 @@ cargo test --workspace --test doubles -- --quiet "$@"
 [ $# -eq 0 ] || exit 0
 
 cargo test --workspace --doc -- GpuManual
-gpu/bundle.sh --debug
+tests/gpu/bundle.sh --debug
 for backend in cuda hip; do
     target/gpu-bundle/run.sh "$backend" --quick
 done

@@ -6,9 +6,9 @@ mod probe;
 pub use probe::OnQueue;
 
 #[cfg(doctest)]
-#[doc = include_str!("../../docs/gpu.md")]
+#[doc = include_str!("../../../docs/gpu.md")]
 struct GpuManual;
 
 #[cfg(doctest)]
-#[doc = include_str!("../../docs/cudarc.md")]
+#[doc = include_str!("../../../docs/cudarc.md")]
 struct GpuManualForCudarc;
