@@ -101,7 +101,7 @@ pub fn shared(figures: &mut Figures) {
     let [separate, sharded, unsharded] = race([
         ("two heaps", &mut churning(&on_two_pools(Member::heap()))),
         ("one heap of two shards", &mut churning(&on_one_pool(Member::heap().shards(2)))),
-        ("one heap of one shard", &mut churning(&on_one_pool(Member::heap()))),
+        ("one default heap", &mut churning(&on_one_pool(Member::heap()))),
     ]);
     figures.add("heap_shared_vs_separate", sharded / separate);
     figures.add("heap_unsharded_vs_separate", unsharded / separate);

@@ -5,11 +5,11 @@
 use std::ptr::NonNull;
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard};
 
-use fencepool::backend::{Memory, Slab};
+use fencepool::backend::{Memory, Slab, Unfinished};
 use fencepool::{Error, ErrorKind, Properties, Result};
 use fencepool_testkit::op::Setup;
 use fencepool_testkit::oracle::{Chunk, Oracle};
-use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous};
+use rustix::mm::{MapFlags, MremapFlags, ProtFlags, mmap_anonymous, mremap_fixed};
 
 use crate::explore::step;
 
@@ -29,16 +29,36 @@ pub fn pointer(address: u64) -> NonNull<u8> {
     NonNull::new(std::ptr::with_exposed_provenance_mut(*BASE + address as usize)).unwrap()
 }
 
+/// Puts new pages of zeroes at an address. They are shared, so that they can have a second one.
+fn renew(address: u64, size: u64) {
+    let access = ProtFlags::READ | ProtFlags::WRITE;
+    let flags = MapFlags::SHARED | MapFlags::FIXED | MapFlags::NORESERVE;
+    // SAFETY: the place is within the device's own mapping, and stays mapped.
+    unsafe { mmap_anonymous(pointer(address).as_ptr().cast(), size as usize, access, flags) }
+        .expect("there is memory");
+}
+
 #[derive(Debug)]
 pub struct Books {
     pub oracle: Oracle,
-    /// How many more commits pass, and how the next one fails.
+    /// How many more commits and moves pass, and how the next one fails.
     pub fault: Option<(u16, ErrorKind)>,
     pub has_faulted: bool,
+    pub has_moved: bool,
     capacity: u64,
     next_address: u64,
     /// The last number that a piece of work, or an owner's stamp, was given.
     pub serial: usize,
+}
+
+impl Books {
+    /// Counts a call towards the injected fault, and fails if that is due.
+    fn inject(&mut self) -> Result<()> {
+        let Some((after, kind)) = self.fault else { return Ok(()) };
+        self.fault = after.checked_sub(1).map(|after| (after, kind));
+        self.has_faulted |= after == 0;
+        if after == 0 { Err(Error::new(kind, "injected")) } else { Ok(()) }
+    }
 }
 
 /// What the scenario's threads, its kernels and its memory all write in.
@@ -50,9 +70,10 @@ impl Shared {
         let mut oracle = Oracle::default();
         oracle.budget = (!setup.driver_limits).then_some(setup.room());
         let capacity = if setup.driver_limits { setup.room() } else { u64::MAX };
-        let (fault, has_faulted, next_address) = (None, false, setup.page());
+        let (fault, has_faulted, has_moved, next_address) = (None, false, false, setup.page());
         Self(Arc::new(
-            Books { oracle, fault, has_faulted, capacity, next_address, serial: 0 }.into(),
+            Books { oracle, fault, has_faulted, has_moved, capacity, next_address, serial: 0 }
+                .into(),
         ))
     }
 
@@ -85,22 +106,17 @@ impl Pages {
     fn map(&self, slab: &Slab, offset: u64, size: u64) -> Result<()> {
         step();
         let mut books = self.books.lock();
-        if let Some((after, kind)) = books.fault {
-            books.fault = after.checked_sub(1).map(|after| (after, kind));
-            if after == 0 {
-                books.has_faulted = true;
-                return Err(Error::new(kind, "injected"));
-            }
-        }
+        books.inject()?;
         if size > books.capacity - books.oracle.committed() {
             return Err(no_room());
         }
         let (slab, start) = (slab.handle(), slab.handle() + offset);
         books.oracle.commit(Chunk { range: start..start + size, slab, member: Some(self.member) });
+        renew(start, size);
         Ok(())
     }
 
-    fn unmap(&self, address: u64, size: u64) -> Result<()> {
+    fn give_back(&self, address: u64, size: u64) -> Result<()> {
         step();
         self.books.lock().oracle.decommit(address);
         // SAFETY: the bytes are in the mapping, which lasts. No stamp is 0.
@@ -121,7 +137,7 @@ unsafe impl Memory for Pages {
     }
 
     unsafe fn release(&self, slab: Slab) -> Result<()> {
-        self.unmap(slab.handle(), slab.size())
+        self.give_back(slab.handle(), slab.size())
     }
 
     fn page_size(&self) -> Option<u64> {
@@ -137,7 +153,40 @@ unsafe impl Memory for Pages {
     }
 
     unsafe fn decommit(&self, range: &Slab, offset: u64) -> Result<()> {
-        self.unmap(range.handle() + offset, self.page)
+        self.give_back(range.handle() + offset, self.page)
+    }
+
+    fn moves_pages(&self) -> bool {
+        true
+    }
+
+    unsafe fn remap(
+        &self,
+        from: &[(Slab, u64)],
+        range: &Slab,
+        offset: u64,
+    ) -> Result<(), Unfinished> {
+        step();
+        let mut books = self.books.lock();
+        books.inject()?;
+        books.has_moved = true;
+        let places = (range.handle() + offset..).step_by(self.page as usize);
+        for (old, new) in from.iter().map(|(range, offset)| range.handle() + offset).zip(places) {
+            books.oracle.retire(old);
+            books.oracle.remap(new, range.handle());
+            let [old, new] = [old, new].map(|address| pointer(address).as_ptr().cast());
+            // SAFETY: both places are within the mapping. With an old size of 0, the page keeps both.
+            unsafe { mremap_fixed(old, 0, self.page as usize, MremapFlags::MAYMOVE, new) }
+                .expect("a shared page can be mapped again");
+        }
+        Ok(())
+    }
+
+    unsafe fn unmap(&self, range: &Slab, offset: u64) -> Result<()> {
+        step();
+        self.books.lock().oracle.unmap(range.handle() + offset);
+        renew(range.handle() + offset, self.page);
+        Ok(())
     }
 
     fn can_sleep(&self) -> bool {

@@ -21,7 +21,15 @@ const OPERATIONS: usize = 10;
 const OUTCOMES: &[&str] = &["reused", "waited", "trimmed", "slept", "timed out", "parked"];
 
 pub const SCENARIOS: &[Scenario] = &[
-    scenario!(on_a_heap).schedules(400).reaches(OUTCOMES),
+    scenario!(on_a_heap).schedules(400).reaches(&[
+        "reused",
+        "waited",
+        "trimmed",
+        "slept",
+        "timed out",
+        "parked",
+        "moved pages",
+    ]),
     scenario!(on_any_pool).schedules(400).reaches(OUTCOMES),
     scenario!(with_faults).schedules(400).reaches(&["quarantined", "the driver refused"]),
 ];

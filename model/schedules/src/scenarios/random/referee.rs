@@ -12,7 +12,7 @@ use fencepool::{Buffer, Deadline, ErrorKind, Queue, Result};
 use fencepool_testkit::drive::take;
 use fencepool_testkit::drive::verdict::{Answer, fault, need};
 use fencepool_testkit::op::Ask;
-use fencepool_testkit::oracle::Standing;
+use fencepool_testkit::oracle::{Outlook, Standing};
 
 use super::Crowd;
 use crate::explore::{narrate, reach, settle};
@@ -186,11 +186,28 @@ impl Crowd<'_> {
             _ => Standing::Waitable,
         };
         let setup = self.stage.setup;
+        // Every byte of pages that moved together waits for all that was pending on any of them.
+        let is_merged = standing != Standing::Complete && self.stage.books.lock().has_moved;
         let faults = requests.iter().map(|&ask| {
             let footprint = self.stage.pool.conform(ask.request(UNIT));
             let footprint = footprint.expect("a request that can never succeed does not sleep");
             let oracle = &self.stage.books.lock().oracle;
-            let outlook = oracle.outlook(need(setup, oracle, ask, footprint), |_| standing);
+            let mut outlook = oracle.outlook(need(setup, oracle, ask, footprint), |_| standing);
+            if is_merged {
+                let (waitable, can_move_waiting) = match standing {
+                    Standing::Waitable => (outlook.waitable, outlook.can_move_waiting),
+                    _ => (None, false),
+                };
+                outlook = Outlook {
+                    ready: None,
+                    waitable,
+                    can_grow: false,
+                    can_move: false,
+                    can_move_waiting,
+                    is_settled: false,
+                    ..outlook
+                };
+            }
             let fault = fault(setup.shape, (ask, true), outlook, Answer::Asleep);
             fault.map(|fault| format!("{fault}: {ask:?} sleeps, with {outlook:?}"))
         });
@@ -206,12 +223,17 @@ impl Crowd<'_> {
         let troubled = self.is_troubled();
         self.stage.audit(troubled);
         let stats = self.stage.pool.stats();
+        let (has_faulted, has_moved) = {
+            let books = self.stage.books.lock();
+            (books.has_faulted, books.has_moved)
+        };
         let outcomes = [
             (stats.reused, "reused"),
             (stats.waits, "waited"),
             (stats.decommits, "trimmed"),
             (stats.quarantined_bytes, "quarantined"),
-            (self.stage.books.lock().has_faulted.into(), "the driver refused"),
+            (has_faulted.into(), "the driver refused"),
+            (has_moved.into(), "moved pages"),
         ];
         outcomes.iter().filter(|(count, _)| *count != 0).for_each(|(_, outcome)| reach(outcome));
         let closed = self.stage.pool.close(Deadline::NEVER);
