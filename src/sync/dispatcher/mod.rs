@@ -147,7 +147,8 @@ impl State {
             && self.schedule.has_due()
             && !stalled.has_passed::<Os>()
         {
-            return Err(stalled);
+            // The lead's thread may go on to a job that blocks, and leave the timers to this one.
+            return Err(stalled.min(self.schedule.next_timer()));
         }
         let (job, work) = self.schedule.start().ok_or_else(|| self.schedule.next_timer())?;
         self.lead = (!work.blocks).then(|| (job, Deadline::at(Os::now().saturating_add(STALL))));

@@ -14,6 +14,7 @@ use crate::explore::Scenario;
 mod admission;
 mod buffer;
 mod conflicts;
+mod dispatcher;
 mod future;
 mod growable;
 mod host;
@@ -38,6 +39,7 @@ pub fn all() -> impl Iterator<Item = (String, &'static Scenario)> {
         ("growable", growable::SCENARIOS),
         ("sleep", sleep::SCENARIOS),
         ("transient", transient::SCENARIOS),
+        ("dispatcher", dispatcher::SCENARIOS),
         ("host", host::SCENARIOS),
     ];
     subjects.into_iter().flat_map(|(subject, scenarios)| {

@@ -193,6 +193,9 @@ impl Crowd<'_> {
             let footprint = footprint.expect("a request that can never succeed does not sleep");
             let oracle = &self.stage.books.lock().oracle;
             let mut outlook = oracle.outlook(need(setup, oracle, ask, footprint), |_| standing);
+            // Another request may take the pending memory that this one sleeps for. It finds that out
+            // when the work completes.
+            outlook.is_settled &= is_idle;
             if is_merged {
                 let (waitable, can_move_waiting) = match standing {
                     Standing::Waitable => (outlook.waitable, outlook.can_move_waiting),
@@ -204,7 +207,6 @@ impl Crowd<'_> {
                     can_grow: false,
                     can_move: false,
                     can_move_waiting,
-                    is_settled: false,
                     ..outlook
                 };
             }
