@@ -59,3 +59,11 @@ fn a_frontier_of_one_point_shows_it_however_it_was_made() {
 fn no_value_of_a_semaphore_has_the_epoch_that_means_any() {
     assert!(Semaphore::new(0).unwrap().at(u64::MAX).point().epoch() < u64::MAX);
 }
+
+#[test]
+fn a_timeline_that_is_not_known_has_failed_but_the_absence_of_one_has_not() {
+    let progress = <[super::Completed; 8]>::default();
+    for (timeline, failed) in [(Timeline(7), false), (Timeline(8), true), (Timeline::NONE, false)] {
+        assert_eq!((progress.has_failed(timeline), progress.state(timeline).0), (failed, failed));
+    }
+}

@@ -1,10 +1,10 @@
-//! The static profile's pools when work is capped or metadata runs out.
+//! The static profile's pools when work is capped, metadata runs out or an argument is wrong.
 
 use std::mem::MaybeUninit;
 
 use fencepool::arena::{self, Arena, Fixed, Heap};
+use fencepool::{Deadline, Result, Semaphore, Timeline};
 use fencepool::{Device, DeviceWait, ErrorKind, Frontier, Os, Outcome, Request, Reservation};
-use fencepool::{Result, Timeline};
 
 const UNIT: u64 = 64;
 
@@ -159,6 +159,82 @@ fn an_arena_is_refused_just_past_its_limits() {
     let last_address = u64::MAX - (4 << 47) - (UNIT - 1);
     assert!(build(0, 1 << 47) && build(last_address, UNIT));
     assert!(!build(0, (1 << 47) + UNIT) && !build(last_address + UNIT, UNIT));
+}
+
+fn assert_invalid<T>(result: Result<T>, cause: &str) {
+    let error = result.err().unwrap_or_else(|| panic!("not refused for: {cause}"));
+    assert!(error.kind() == ErrorKind::Invalid && error.to_string().contains(cause), "{error}");
+}
+
+#[test]
+fn both_pools_name_the_rule_that_an_arena_breaks() {
+    for (arena, cause) in [
+        (Arena::new(0, UNIT, 0), "not a power of two"),
+        (Arena::new(0, 96, 48), "not a power of two"),
+        (Arena::new(0, 1 << 31, 1 << 31), "from 1 to 2^30"),
+        (Arena::new(1, UNIT, UNIT), "not a multiple"),
+        (Arena::new(0, UNIT + 1, UNIT), "not a multiple"),
+        (Arena::new(0, 0, UNIT), "is empty"),
+    ] {
+        assert_invalid(Heap::<Os>::new(arena, 1, &mut []), cause);
+        assert_invalid(Fixed::<Os>::new(arena, UNIT, &mut []), cause);
+    }
+    let most_aligned = Arena::new(0, 1 << 30, 1 << 30);
+    assert!(Heap::<Os>::new(most_aligned, 1, metadata(arena::heap_metadata_size(1))).is_ok());
+}
+
+#[test]
+fn a_fixed_pool_is_refused_unless_its_blocks_are_whole_aligned_and_few_enough() {
+    let build = |units, size| Fixed::<Os>::new(Arena::new(0, units * UNIT, UNIT), size, &mut []);
+    for size in [0, UNIT / 2, 3 * UNIT, 8 * UNIT] {
+        assert_invalid(build(4, size), "not a whole number of aligned blocks");
+    }
+    assert_invalid(build((1 << 24) - 1, UNIT), "from 1 to 16,777,214 blocks");
+    assert_invalid(build((1 << 24) - 2, UNIT), "the metadata is smaller");
+}
+
+#[test]
+fn a_heap_is_refused_for_no_reservations_too_many_or_a_byte_too_little_metadata() {
+    let build = |most, bytes| Heap::<Os>::new(Arena::new(0, UNIT, UNIT), most, metadata(bytes));
+    assert_invalid(build(0, 0), "from 1 to 2^29 reservations");
+    assert_invalid(build((1 << 29) + 1, 0), "from 1 to 2^29 reservations");
+    assert_invalid(build(1 << 29, 0), "the metadata is smaller");
+    assert_invalid(build(1, arena::heap_metadata_size(1) - 1), "the metadata is smaller");
+}
+
+#[test]
+fn a_request_for_more_blocks_than_the_arena_has_is_too_large() {
+    let (pool, mut places) = (fixed(2, |_| Frontier::new()), [None, None, None]);
+    let error = pool.acquire_many(&mut places, &Frontier::new()).unwrap_err();
+    assert_eq!((error.kind(), pool.stats().free_bytes), (ErrorKind::TooLarge, 2 * UNIT));
+    assert!(pool.acquire_many(&mut places[..2], &Frontier::new()).unwrap());
+}
+
+#[test]
+fn news_of_a_timeline_that_is_not_the_callers_changes_nothing() -> Result<()> {
+    let (pool, foreign) = (heap(2, 2), Semaphore::new(0)?.at(1).point());
+    pool.allocate(UNIT, &Frontier::new())?.release(line(0).at(1));
+    pool.allocate(UNIT, &Frontier::new())?.release(foreign);
+    let (before, token) = (pool.stats(), pool.notification().begin_observe());
+    assert_eq!((before.pending_bytes, before.quarantined_bytes), (UNIT, UNIT));
+    pool.complete(foreign);
+    assert_eq!(pool.stats(), before);
+    pool.fail(foreign.timeline());
+    assert_eq!(pool.stats(), before);
+    pool.recover(foreign);
+    assert_eq!(pool.stats(), before);
+    assert!(!pool.notification().wait_for_token(token, Deadline::NOW));
+    Ok(())
+}
+
+#[test]
+fn a_request_that_waits_only_for_pending_work_fails_when_there_is_none() {
+    let (pool, request) = (heap(1, 1), Request::new(UNIT).deadline(Deadline::NOW));
+    let refusal = || pool.allocate(request.pending_only(true), &Frontier::new()).unwrap_err();
+    let held = pool.allocate(UNIT, &Frontier::new()).unwrap();
+    assert_eq!(refusal().kind(), ErrorKind::OutOfMemory);
+    held.release(line(0).at(1));
+    assert_eq!(refusal().kind(), ErrorKind::TimedOut);
 }
 
 #[test]

@@ -160,3 +160,10 @@ fn a_free_list_refuses_an_index_that_is_not_out() {
     assert_eq!([THREE.push(0).is_ok(), THREE.push(0).is_ok()], [true, false]);
     assert_eq!([(); 4].map(|()| THREE.pop()), [Some(0), Some(1), Some(2), None]);
 }
+
+#[test]
+fn a_free_list_made_at_run_time_has_each_of_its_indices() {
+    let (none, two) = (FreeList::<0>::default(), FreeList::<2>::default());
+    assert_eq!([none.pop(), two.pop(), two.pop(), two.pop()], [None, Some(0), Some(1), None]);
+    assert_eq!(format!("{none:?}"), "FreeList { top: None, .. }");
+}

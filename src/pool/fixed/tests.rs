@@ -6,6 +6,7 @@ use std::ptr;
 use super::block::Key;
 use super::shelves::{SHELVES, Shelves, first_probe};
 use super::{Block, Fixed};
+use crate::range::Work;
 use crate::timeline::{Completed, Frontier, Progress, Timeline};
 use crate::{Deadline, Notification, Os};
 
@@ -92,4 +93,45 @@ fn blocks_that_find_the_table_full_are_still_waited_for_and_found() {
     let reach = |timeline: Timeline| u64::from(timeline.0 == count - 2);
     let mut taken = pool.take(1, &reach, &Notification::<Os>::new()).unwrap();
     assert_eq!(pool.hand_out(&mut taken, &Busy::default()).unwrap().index, count - 2);
+}
+
+/// The block that a capped search gets at epoch 5, if `meanwhile` runs just after it has read a top.
+fn capped_against(pool: &Fixed<Vec<Block>>, meanwhile: impl FnOnce()) -> Option<u32> {
+    let meanwhile = Cell::new(Some(meanwhile));
+    let reach = |_| (meanwhile.take().map(|run| run()), 5).1;
+    let taken = pool.take_capped(&reach, None, Work(2), &Notification::<Os>::new());
+    Some(pool.hand_out(&mut taken.unwrap()?, &Busy::default())?.index)
+}
+
+#[test]
+fn a_capped_search_that_loses_the_top_block_takes_the_next() {
+    let (pool, death) = (released(2, |_| (0, 5)), Timeline(0).at(5));
+    let rival = || assert_eq!(pool.take_own(death), Some((1, death)));
+    assert_eq!(capped_against(&pool, rival), Some(0));
+}
+
+#[test]
+fn a_capped_search_looks_again_if_a_release_covers_a_top_that_is_out_of_reach() {
+    let (pool, early) = (released(2, |_| (0, 9)), Timeline(0).at(5));
+    let (held, _) = pool.take_own(Timeline(0).at(9)).unwrap();
+    assert_eq!(capped_against(&pool, || {}), None);
+    // SAFETY: the block was taken above.
+    assert_eq!(capped_against(&pool, || unsafe { pool.release_at(held, early) }), Some(held));
+}
+
+#[test]
+fn a_block_whose_watched_points_complete_after_a_sift_brings_another_try() {
+    let (pool, progress) = (Fixed::new(vec![Block::default()]), Busy::default());
+    let death = [Timeline(0).at(1), Timeline(1).at(1), Timeline(2).at(2)];
+    // SAFETY: a new pool's blocks are its caller's.
+    unsafe { pool.release(0, Frontier::from_iter(death)) };
+    let to_arm = |sifts| {
+        let mut points = Vec::new();
+        pool.pending(&progress, sifts, |each| points.push(each.next));
+        points
+    };
+    progress.0.advance(1);
+    assert_eq!((to_arm(true), to_arm(false)), (vec![death[0]], vec![]));
+    pool.sift(&progress, &Notification::<Os>::new());
+    assert_eq!(to_arm(true), [death[2]]);
 }

@@ -18,6 +18,7 @@ pub struct Plain {
     watches: Vec<Watch>,
     /// Timelines below this are queues.
     queues: u32,
+    most_nodes: usize,
     /// Counts reads of nodes, which is what a search takes time for.
     pub reads: Cell<u64>,
 }
@@ -39,6 +40,9 @@ impl Store for Plain {
     }
 
     fn add_node(&mut self) -> Option<u32> {
+        if self.nodes.len() == self.most_nodes {
+            return None;
+        }
         self.nodes.push(Node::BLANK);
         self.deaths.push(Frontier::new());
         Some(self.node_count() - 1)
@@ -107,6 +111,7 @@ impl Rig {
             bins: vec![Bins::default(); usize::from(Holder::FIRST_QUEUE.0) + queues as usize],
             watches: Vec::new(),
             queues,
+            most_nodes: usize::MAX,
             reads: Cell::new(0),
         };
         let mut ranges = Ranges::new(store, UNIT, false);
@@ -149,6 +154,12 @@ impl Rig {
             death.iter().for_each(|death| rig.release(claim.index, death));
         }
         rig
+    }
+
+    /// Stops the store's growth, and spends the spare nodes on watches of timelines from 1 up.
+    pub fn run_out_of_nodes(&mut self) {
+        self.ranges.store.most_nodes = self.ranges.store.nodes.len();
+        (1..).find(|&timeline| self.ranges.watch_for(Timeline(timeline)).is_none());
     }
 
     pub fn complete(&self, point: Point) {

@@ -3,7 +3,7 @@
 use super::super::node::{NIL, RING, State};
 use super::super::{Cursor, LARGEST, Node, Search, Want, Work};
 use super::rig::{BASE, Rig, UNIT, at, units};
-use crate::timeline::{Frontier, Point, Reach};
+use crate::timeline::{Frontier, Point, Reach, Timeline};
 
 type Piece<'a> = (u64, Option<&'a [Point]>);
 
@@ -109,6 +109,51 @@ fn a_failure_quarantines_a_range_that_another_timeline_watches() {
     rig.progress[2].fail();
     rig.ranges.harvest(&*rig.progress);
     assert_eq!((rig.ranges.quarantined(), rig.ranges.free()), (UNIT, 2 * UNIT));
+}
+
+#[test]
+fn a_release_that_finds_no_node_for_a_watch_is_quarantined() {
+    let mut rig = Rig::laid_out(0, &[WALL, WALL]);
+    rig.run_out_of_nodes();
+    rig.release(rig.ranges.ring()[0], &[at(0, 1)]);
+    assert_eq!((rig.ranges.quarantined(), rig.ranges.free()), (UNIT, 0));
+    rig.ranges.check(&*rig.progress);
+}
+
+#[test]
+fn a_slab_that_finds_no_nodes_is_refused() {
+    let mut rig = Rig::new(4, 0);
+    rig.run_out_of_nodes();
+    assert_eq!((rig.ranges.add_slab(2 * BASE, UNIT, true), rig.ranges.free()), (None, 4 * UNIT));
+    rig.ranges.check(&*rig.progress);
+}
+
+#[test]
+fn a_resident_that_waited_for_a_timeline_which_then_failed_gets_none_of_its_memory() {
+    for (fails, address) in [(false, Some(BASE)), (true, None)] {
+        let mut rig = Rig::laid_out(1, &[(1, Some(&[at(1, 1)])), WALL]);
+        // The search makes queue 0 the resident.
+        assert_eq!(rig.place_for_queue(1, &[]), None);
+        if fails {
+            rig.progress[1].fail();
+        }
+        let known = at(1, 1).into();
+        let reach = Reach::new(&known, &*rig.progress).of_queue(Timeline(0));
+        assert_eq!(rig.ranges.take_ordered(UNIT, 1, &reach).map(|it| it.1), address);
+        assert_eq!(rig.ranges.quarantined(), if fails { UNIT } else { 0 });
+        rig.ranges.check(&*rig.progress);
+    }
+}
+
+#[test]
+fn a_request_with_an_older_frontier_gets_only_the_part_of_its_extent_that_it_covers() {
+    let mut rig = Rig::laid_out(1, &[(1, Some(&[at(1, 1)])), (1, Some(&[at(0, 1)])), WALL]);
+    // The search adopts both, as one extent.
+    assert_eq!(rig.place_for_queue(3, &[at(1, 1)]), None);
+    assert_eq!(rig.ranges.extent_size(rig.ranges.ring()[0]), 2 * UNIT);
+    assert_eq!(rig.place_for_queue(2, &[]), None);
+    rig.ranges.check(&*rig.progress);
+    assert_eq!(rig.place_for_queue(1, &[]), Some(1));
 }
 
 #[test]
