@@ -61,6 +61,8 @@ mod manual {
 #[cfg(any(loom, shuttle, fuzzing))]
 #[doc(hidden)]
 pub mod internals {
+    #[cfg(all(loom, feature = "std"))]
+    pub use crate::pool::{Against, Door, Veto};
     #[cfg(shuttle)]
     pub use crate::queue::conflicts;
     pub use crate::sync::*;
@@ -70,6 +72,12 @@ pub mod internals {
     #[cfg(feature = "std")]
     pub fn notification_at(signals: u32) -> Notification<Os> {
         Notification::starting_at(signals)
+    }
+
+    /// How many signals have found an observer, which is how a pool's line tells one round from the next.
+    #[cfg(feature = "std")]
+    pub fn count(notification: &Notification<Os>) -> u32 {
+        notification.count()
     }
 
     /// The loop that every blocking call runs.

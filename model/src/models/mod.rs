@@ -36,6 +36,7 @@ mod budget;
 mod buffer;
 mod checker;
 mod dispatcher;
+mod door;
 mod free_list;
 mod kernel;
 mod lookup;
@@ -59,6 +60,7 @@ subjects! {
     buffer
     budget
     blocking
+    door
     lookup
     semaphore
     withheld

@@ -3,7 +3,7 @@
 use fencepool::internals::shim::AtomicBool;
 use fencepool::internals::shim::Ordering::Relaxed;
 use fencepool::internals::shim::futex::{set_clock, stop_clock};
-use fencepool::internals::{notification_at, wait_until};
+use fencepool::internals::{count, notification_at, wait_until};
 use fencepool::{Deadline, Notification, Os, Platform};
 
 use crate::harness::{Model, all_three, both, model, reach};
@@ -14,6 +14,7 @@ pub const MODELS: &[Model] = &[
     model!(signal_wakes_every_waiter).preemptions(3).spurious_wakes(0).reaches(&["slept"]),
     model!(two_signallers).preemptions(3).spurious_wakes(0).reaches(&["slept"]),
     model!(only_a_signal_ends_a_wait).reaches(&["slept", "woke spuriously"]),
+    model!(a_counted_signal_shows_its_change).reaches(&["counted", "not yet"]),
     model!(time_out_races_the_signal).reaches(&["timed out", "in time", "at the last check"]),
     model!(signal_wakes_a_timed_waiter).reaches(&["slept with a deadline", "woke spuriously"]),
     model!(the_clock_ends_a_timed_wait).reaches(&["slept with a deadline", "woke spuriously"]),
@@ -64,6 +65,17 @@ fn only_a_signal_ends_a_wait() {
         assert!(flag.load(Relaxed), "the wait ended, but the change is not visible");
     };
     both(wait, || raise(&changed, &flag));
+}
+
+fn a_counted_signal_shows_its_change() {
+    let (changed, flag): (Notification<Os>, AtomicBool) = Default::default();
+    let _observer = changed.begin_observe();
+    let look = || {
+        let is_counted = count(&changed) != 0;
+        assert!(!is_counted || flag.load(Relaxed), "the signal is counted ahead of its change");
+        reach(if is_counted { "counted" } else { "not yet" });
+    };
+    both(look, || raise(&changed, &flag));
 }
 
 fn time_out_races_the_signal() {

@@ -11,7 +11,7 @@
 //! [`Veto`] keeps the door from being shut at all.
 
 use std::collections::BTreeMap;
-#[cfg(feature = "cuda")]
+#[cfg(any(feature = "cuda", loom))]
 use std::sync::Arc;
 
 use crate::sync::shim::Ordering::{Acquire, Relaxed};
@@ -44,10 +44,10 @@ pub enum Against {
 }
 
 /// It binds each sleep that shuts the door after the holder's next visit has begun.
-#[cfg(feature = "cuda")]
+#[cfg(any(feature = "cuda", loom))]
 pub struct Veto(Arc<Door>, Against);
 
-#[cfg(feature = "cuda")]
+#[cfg(any(feature = "cuda", loom))]
 impl Veto {
     pub fn new(door: &Arc<Door>, against: Against) -> Self {
         door.vetoes[against as usize].fetch_add(1, Relaxed);
@@ -55,7 +55,7 @@ impl Veto {
     }
 }
 
-#[cfg(feature = "cuda")]
+#[cfg(any(feature = "cuda", loom))]
 impl Drop for Veto {
     fn drop(&mut self) {
         // Pairs with the load in `shut`: the holder's work has been enqueued, and its queue listed.
@@ -63,7 +63,7 @@ impl Drop for Veto {
     }
 }
 
-#[cfg(feature = "cuda")]
+#[cfg(any(feature = "cuda", loom))]
 impl std::fmt::Debug for Veto {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_tuple("Veto").field(&self.1).finish()
@@ -120,7 +120,7 @@ impl Door {
     }
 
     /// Shuts it, unless there is a veto on a sleep with `checked`.
-    pub(super) fn shut(&self, checked: Option<Contents>) -> Result<()> {
+    pub fn shut(&self, checked: Option<Contents>) -> Result<()> {
         let _state = self.state.lock();
         // Pairs with the release as a veto is dropped.
         let is_vetoed = |against: Against| self.vetoes[against as usize].load(Acquire) != 0;

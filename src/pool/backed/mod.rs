@@ -63,7 +63,7 @@ pub use blocking::Wait;
 pub use builder::PoolBuilder;
 pub use device::Device;
 pub use device_state::DeviceState;
-#[cfg(feature = "cuda")]
+#[cfg(any(feature = "cuda", loom))]
 pub use door::{Against, Veto};
 pub use door::{Door, Visit};
 pub use fast::{Client, Contention};
