@@ -41,7 +41,7 @@ def output(*command: str | Path, cwd: Path = ROOT, **env: str) -> str:
 
 
 def build(crate: str, command: str, *packages: str) -> list[Path]:
-    """The programs of a cargo command. A generic function is counted in the package that uses it."""
+    """The programs of a cargo command. A generic function counts in the package that uses it."""
     flags = '["-Cinstrument-coverage", "-Zcoverage-options=condition"]'
     cargo = ["cargo", "-Zprofile-rustflags"]
     for package in ("fencepool", *packages):
@@ -114,7 +114,7 @@ def is_in_assertion(span: Span) -> bool:
 
 
 def names_of(outcomes: set[Outcome]) -> dict[str, Outcome]:
-    """The conditions' outcomes, by the names that the exceptions have: no line number is in those."""
+    """The conditions' outcomes, by the names that the exceptions have, with no line number."""
     names, seen = {}, Counter[str]()
     for span, side in sorted(it for it in outcomes if it[1] != "run"):
         before, text = around(span)
