@@ -1,10 +1,11 @@
 //! Opening a device. Nothing here is particular to fencepool.
 
-use std::ffi::c_void;
+use std::ffi::{c_int, c_void};
 use std::fmt;
-use std::sync::Arc;
+use std::mem::ManuallyDrop;
 use std::sync::atomic::AtomicU32;
 use std::sync::mpsc::Sender;
+use std::sync::{Arc, Mutex};
 
 use ash::ext::debug_utils;
 use ash::{Entry, vk};
@@ -27,6 +28,18 @@ pub fn failed(call: &'static str) -> impl Fn(vk::Result) -> Error {
     }
 }
 
+/// A context may be dropped on a thread that `main` does not wait for. That unloads the driver, which
+/// must not happen while an exit runs the driver's handlers. So a drop holds this lock.
+static IS_EXITING: Mutex<bool> = Mutex::new(false);
+
+unsafe extern "C" {
+    safe fn atexit(handler: extern "C" fn()) -> c_int;
+}
+
+extern "C" fn exiting() {
+    *IS_EXITING.lock().unwrap() = true;
+}
+
 /// Every object of the device holds this, so it goes last.
 pub struct Context {
     pub device: ash::Device,
@@ -35,7 +48,7 @@ pub struct Context {
     pub largest_allocation: u64,
     /// How many more the device allows, which may be as few as 4,096 in all.
     pub allocations_left: AtomicU32,
-    _instance: Instance,
+    instance: ManuallyDrop<Instance>,
 }
 
 struct Instance {
@@ -132,21 +145,29 @@ impl Context {
             let memory = instance.raw.get_physical_device_memory_properties(physical);
             (memory, instance.raw.create_device(physical, &info, None))
         };
+        // Handlers run last to first, so this one precedes the driver's.
+        atexit(exiting);
         Ok(Arc::new(Self {
             device: device.map_err(failed("vkCreateDevice"))?,
             family,
             memory,
             allocations_left: properties.properties.limits.max_memory_allocation_count.into(),
             largest_allocation: more.max_memory_allocation_size,
-            _instance: instance,
+            instance: ManuallyDrop::new(instance),
         }))
     }
 }
 
 impl Drop for Context {
     fn drop(&mut self) {
-        // SAFETY: each object and each batch held this, so none is left.
-        unsafe { self.device.destroy_device(None) };
+        let is_exiting = IS_EXITING.lock().unwrap();
+        if !*is_exiting {
+            // SAFETY: each object and each batch held this, so none is left.
+            unsafe {
+                self.device.destroy_device(None);
+                ManuallyDrop::drop(&mut self.instance);
+            }
+        }
     }
 }
 

@@ -66,11 +66,21 @@ impl Scheduler {
     pub fn start(context: Arc<Context>) -> Result<Arc<Self>> {
         let (ended, batches) = mpsc::channel::<(Batch, bool)>();
         let retire = move || {
+            // Lavapipe 22.3 still touches a batch's semaphores after it has signalled. So the last batch
+            // keeps them until another has ended, or the device is idle.
+            let mut last = None;
             for (batch, submitted) in batches {
                 if submitted {
                     batch.timeline.retire(batch.value);
                 }
                 batch.timeline.tell();
+                if submitted {
+                    last = Some(batch);
+                }
+            }
+            if let Some(batch) = last {
+                // SAFETY: the scheduler has gone, so nothing else uses the queue.
+                let _ = unsafe { batch.timeline.context.device.device_wait_idle() };
             }
         };
         (std::thread::Builder::new().name("vulkan-retire".into()).spawn(retire))
