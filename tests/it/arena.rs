@@ -6,6 +6,8 @@ use fencepool::arena::{self, Arena, Fixed, Heap};
 use fencepool::{Deadline, Result, Semaphore, Timeline};
 use fencepool::{Device, DeviceWait, ErrorKind, Frontier, Os, Outcome, Request, Reservation};
 
+use crate::errors::assert_invalid;
+
 const UNIT: u64 = 64;
 
 fn line(number: u64) -> Timeline {
@@ -159,11 +161,6 @@ fn an_arena_is_refused_just_past_its_limits() {
     let last_address = u64::MAX - (4 << 47) - (UNIT - 1);
     assert!(build(0, 1 << 47) && build(last_address, UNIT));
     assert!(!build(0, (1 << 47) + UNIT) && !build(last_address + UNIT, UNIT));
-}
-
-fn assert_invalid<T>(result: Result<T>, cause: &str) {
-    let error = result.err().unwrap_or_else(|| panic!("not refused for: {cause}"));
-    assert!(error.kind() == ErrorKind::Invalid && error.to_string().contains(cause), "{error}");
 }
 
 #[test]

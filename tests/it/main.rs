@@ -9,6 +9,7 @@ mod card;
 mod conformance;
 mod dashboard;
 mod enqueued;
+mod errors;
 mod fair;
 mod faults;
 mod fitting;

@@ -25,6 +25,8 @@ use fencepool::backend::Marker;
 use fencepool::backend::sim::{Call, Sim};
 use fencepool::{Deadline, Device, Error, ErrorKind, Pool, Queue, Result, Semaphore, Timepoint};
 
+use crate::errors::{assert_error, assert_invalid};
+
 /// Only a hang takes this long.
 const PATIENCE: Duration = Duration::from_secs(30);
 /// Long enough for what should not happen to show itself.
@@ -71,18 +73,6 @@ fn semaphores<const N: usize>() -> [Semaphore; N] {
 
 fn fault(cause: &str) -> Error {
     Error::new(ErrorKind::Failed, cause)
-}
-
-#[track_caller]
-fn assert_error<T: Debug>(result: Result<T>, kind: ErrorKind, cause: &str) {
-    let error = result.unwrap_err();
-    assert_eq!(error.kind(), kind, "{error}");
-    assert!(error.to_string().contains(cause), "{error:?} does not mention {cause:?}");
-}
-
-#[track_caller]
-fn assert_invalid<T: Debug>(result: Result<T>, cause: &str) {
-    assert_error(result, ErrorKind::Invalid, cause);
 }
 
 #[track_caller]
