@@ -23,7 +23,7 @@ pub enum ErrorKind {
     /// for. Release something.
     OutOfMemory,
     /// The request cannot fit beside the memory that failed timelines may still touch. Use another
-    /// pool.
+    /// pool, or `recover` the timeline of an [`arena`](crate::arena) pool.
     Quarantined,
     /// The driver or a timeline failed. Work that depends on it is lost.
     Failed,

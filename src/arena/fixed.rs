@@ -5,7 +5,7 @@ use core::mem::MaybeUninit;
 
 use super::metadata::{Metadata, room_for};
 use super::{Arena, Common, common_methods};
-use crate::pool::{self, Block, Flat, Source, Survey, Taken, check_block, check_count, classify};
+use crate::pool::{self, Block, Epochs, Source, Survey, Taken, check_block, check_count, classify};
 use crate::range::Claim;
 use crate::sync::shim::const_fn;
 use crate::timeline::{Progress, Reach};
@@ -14,7 +14,7 @@ use crate::{Request, Reservation, Result, Resume, Stats, Timeline};
 
 /// The bytes of metadata that a [`Fixed`] pool of this many blocks needs, at any address.
 pub const fn fixed_metadata_size(blocks: usize) -> usize {
-    room_for::<Block<Flat>>(blocks)
+    room_for::<Block<Epochs>>(blocks)
 }
 
 pub(super) const fn count_blocks(arena: Arena, block_size: u64) -> Result<usize, &'static str> {
@@ -33,7 +33,7 @@ pub(super) const fn count_blocks(arena: Arena, block_size: u64) -> Result<usize,
 
 /// Equal blocks. Acquiring and releasing are both lock-free.
 pub struct Fixed<'m, P: Platform> {
-    blocks: pool::Fixed<&'m [Block<Flat>]>,
+    blocks: pool::Fixed<&'m [Block<Epochs>]>,
     block_size: u64,
     common: Common<P>,
 }
@@ -54,7 +54,7 @@ impl<'m, P: Platform> Fixed<'m, P> {
 
     const_fn! {
         /// Each of `blocks` lies on the next.
-        pub(super) fn over(arena: Arena, block_size: u64, blocks: &'m [Block<Flat>]) -> Self {
+        pub(super) fn over(arena: Arena, block_size: u64, blocks: &'m [Block<Epochs>]) -> Self {
             Self { blocks: pool::Fixed::stocked(blocks), block_size, common: Common::new(arena) }
         }
     }
@@ -121,7 +121,8 @@ impl<'m, P: Platform> Fixed<'m, P> {
         Ok(next.unwrap_or_else(|| self.common.outcomes.count(Outcome::Exhausted)))
     }
 
-    /// Fills every place in `blocks`, or none and returns `false`. No block needs a wait.
+    /// Fills every place in `blocks`, or none and returns `false`. No block needs a wait. A
+    /// reservation that was in a place is released when that is filled.
     ///
     /// # Errors
     ///
@@ -201,6 +202,9 @@ impl<'m, P: Platform> Fixed<'m, P> {
 impl<P: Platform> Source for Fixed<'_, P> {
     #[inline]
     unsafe fn release(&self, index: u32, death: Frontier) {
+        // A timeline that is not the caller's has failed, so the other points no longer matter.
+        let stranger = death.points().last().filter(|last| last.timeline().0 >= Timeline::OWN);
+        let death = stranger.copied().map_or(death, Frontier::from);
         // SAFETY: the caller holds this block's reservation, and gives it up.
         unsafe { self.blocks.release(index, death) };
         self.common.notification.signal();

@@ -196,7 +196,7 @@ impl<'m, P: Platform> Heap<'m, P> {
         if want.within(arena.address, arena.address + arena.size).is_none() {
             let padding = arena.address.wrapping_neg() & (want.alignment - 1);
             let room = arena.size.saturating_sub(padding);
-            return Err(Error::too_large(want.size, &"the arena, at that alignment,", room));
+            return Err(Error::too_large(request.size, &"the arena, at that alignment,", room));
         }
         let safe = Reach::new(requester, progress);
         let outcome = match self.search(want, &request, safe) {

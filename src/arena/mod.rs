@@ -57,7 +57,8 @@ pub struct Arena {
 
 impl Arena {
     /// `size` bytes from `address`. Every reservation's address and size is a multiple of
-    /// `alignment`, a power of two, and so must these two be.
+    /// `alignment`, a power of two up to 2³⁰, and so must these two be. `size` is from 1 to 2⁴⁷,
+    /// and `address` is below 2⁶⁴ − 2⁴⁹.
     pub const fn new(address: u64, size: u64, alignment: u64) -> Self {
         Self { address, size, alignment }
     }
@@ -69,9 +70,12 @@ impl Arena {
         if (self.address | self.size) & (self.alignment - 1) != 0 {
             return Err("the arena's address or size is not a multiple of its alignment");
         }
+        if self.size == 0 || self.size > LARGEST {
+            return Err("the arena's size is not from 1 to 2^47 bytes");
+        }
         // The margin keeps every sum of an address, a size and an alignment from overflowing.
-        if self.size == 0 || self.size > LARGEST || self.address > u64::MAX - 4 * LARGEST {
-            return Err("the arena is empty, above 2^47 bytes, or too near 2^64");
+        if self.address > u64::MAX - 4 * LARGEST {
+            return Err("the arena's address is not below 2^64 - 2^49");
         }
         Ok(())
     }

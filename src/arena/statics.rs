@@ -5,7 +5,8 @@
 /// [`Heap::new`](crate::arena::Heap::new) would refuse is a compile error.
 ///
 /// The arguments are constants: the arena and a block's size, or the arena, the number of
-/// reservations and a lock that nobody holds.
+/// reservations and a lock that nobody holds. An attribute, such as `link_section`, is the pool's and
+/// not its metadata's. To place that, give your own to `new`.
 ///
 /// ```
 /// use fencepool::arena::Arena;
@@ -13,8 +14,6 @@
 ///
 /// fencepool::static_pool! {
 ///     static FRAMES: Fixed<Os> = Fixed::new(Arena::new(0x6000_0000, 4096, 64), 1024);
-/// }
-/// fencepool::static_pool! {
 ///     static SCRATCH: Heap<Os> = Heap::new(Arena::new(0, 4096, 64), 16, <Os as Platform>::Lock::new());
 /// }
 ///
@@ -31,10 +30,12 @@
 /// ```
 #[macro_export]
 macro_rules! static_pool {
+    () => {};
     (
         $(#[$attribute:meta])*
         $visibility:vis static $name:ident: Fixed<$platform:ty> =
             Fixed::new($arena:expr, $block_size:expr $(,)?);
+        $($rest:tt)*
     ) => {
         $(#[$attribute])*
         $visibility static $name: $crate::arena::Fixed<'static, $platform> = {
@@ -47,11 +48,13 @@ macro_rules! static_pool {
                 unsafe { METADATA.pool(__FENCEPOOL_SHAPE) }
             }
         };
+        $crate::static_pool! { $($rest)* }
     };
     (
         $(#[$attribute:meta])*
         $visibility:vis static $name:ident: Heap<$platform:ty> =
             Heap::new($arena:expr, $reservations:expr, $lock:expr $(,)?);
+        $($rest:tt)*
     ) => {
         $(#[$attribute])*
         $visibility static $name: $crate::arena::Heap<'static, $platform> = {
@@ -65,6 +68,7 @@ macro_rules! static_pool {
                 unsafe { HeapMetadata::pool(&mut *&raw mut METADATA, __FENCEPOOL_SHAPE, lock) }
             }
         };
+        $crate::static_pool! { $($rest)* }
     };
 }
 
@@ -72,7 +76,7 @@ use super::fixed::count_blocks;
 use super::heap::{Slices, count_nodes};
 use super::{Arena, Fixed, Heap};
 use crate::Platform;
-use crate::pool::{Block, Death, Flat};
+use crate::pool::{Block, Death, Epochs, Flat};
 use crate::range::{Bins, Holder, Node, PRESET, Row, preset_bins, preset_nodes};
 use crate::sync::shim::AtomicU32;
 
@@ -83,7 +87,7 @@ const fn or_refuse(count: Result<usize, &'static str>) -> usize {
     }
 }
 
-pub struct FixedMetadata<const BLOCKS: usize>([Block<Flat>; BLOCKS]);
+pub struct FixedMetadata<const BLOCKS: usize>([Block<Epochs>; BLOCKS]);
 
 impl<const BLOCKS: usize> FixedMetadata<BLOCKS> {
     pub const fn blocks((arena, block_size): (Arena, u64)) -> usize {

@@ -1,6 +1,6 @@
 //! Where a free range keeps its death frontier.
 
-use crate::sync::shim::{Padded, UnsafeCell, const_fn};
+use crate::sync::shim::{UnsafeCell, const_fn};
 use crate::timeline::Frontier;
 #[cfg(feature = "std")]
 use crate::timeline::{Point, Timeline};
@@ -8,8 +8,6 @@ use crate::timeline::{Point, Timeline};
 /// A form that a frontier is stored in.
 pub trait Stored {
     const EMPTY: Self;
-    /// Has the alignment of a block that stores this.
-    type Alignment;
 
     fn lend<R>(&self, read: impl FnOnce(&Frontier) -> R) -> R;
     fn replace(&mut self, new: Frontier) -> Frontier;
@@ -17,7 +15,6 @@ pub trait Stored {
 
 impl Stored for Frontier {
     const EMPTY: Self = Self::new();
-    type Alignment = Padded<()>;
 
     #[inline]
     fn lend<R>(&self, read: impl FnOnce(&Frontier) -> R) -> R {
@@ -44,7 +41,6 @@ pub struct Flat {
 #[cfg(feature = "std")]
 impl Stored for Flat {
     const EMPTY: Self = Self { len: 0, points: [Point::NONE; Timeline::OWN as usize] };
-    type Alignment = ();
 
     fn lend<R>(&self, read: impl FnOnce(&Frontier) -> R) -> R {
         read(&self.points.iter().take(self.len.into()).copied().collect())

@@ -13,7 +13,9 @@ mod stats;
 #[cfg(feature = "std")]
 pub use backed::*;
 pub use death::{Death, Flat};
-pub use fixed::{Block, Fixed, Taken, check_block, check_count};
+#[cfg(loom)]
+pub use fixed::shelving;
+pub use fixed::{Block, Epochs, Fixed, Taken, check_block, check_count};
 pub use heap::{Cells, Heap, Lookup};
 pub use request::{DeviceWait, LARGEST_ALIGNMENT, Outcome, Request, Resume};
 pub use request::{check_alignment, classify};

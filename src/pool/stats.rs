@@ -54,7 +54,8 @@ pub struct Stats {
     pub stalls: u64,
     /// The most that `reserved_bytes` has been since the last reset, if the pool tracks that.
     pub peak_reserved_bytes: Option<u64>,
-    /// Requests that have had to wait for memory, on the host or with their queue parked.
+    /// Requests that have had to wait for memory, on the host or with their queue parked. The
+    /// [`arena`](crate::arena) pools leave this and the next two at 0.
     pub blocked: u64,
     /// Those of them that are still waiting.
     pub blocked_now: u64,

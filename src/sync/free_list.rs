@@ -28,6 +28,11 @@ impl Top {
         index_in(self.0 as u32)
     }
 
+    /// How many pops there had been, modulo 2⁴⁰.
+    pub fn pops(self) -> u64 {
+        self.0 >> INDEX_BITS
+    }
+
     #[inline]
     fn pushed(self, index: u32) -> u64 {
         self.0 & !u64::from(END) | u64::from(index)

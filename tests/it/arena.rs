@@ -171,7 +171,9 @@ fn both_pools_name_the_rule_that_an_arena_breaks() {
         (Arena::new(0, 1 << 31, 1 << 31), "from 1 to 2^30"),
         (Arena::new(1, UNIT, UNIT), "not a multiple"),
         (Arena::new(0, UNIT + 1, UNIT), "not a multiple"),
-        (Arena::new(0, 0, UNIT), "is empty"),
+        (Arena::new(0, 0, UNIT), "size is not from 1 to 2^47"),
+        (Arena::new(0, 1 << 48, UNIT), "size is not from 1 to 2^47"),
+        (Arena::new(UNIT.wrapping_neg(), UNIT, UNIT), "address is not below"),
     ] {
         assert_invalid(Heap::<Os>::new(arena, 1, &mut []), cause);
         assert_invalid(Fixed::<Os>::new(arena, UNIT, &mut []), cause);
@@ -238,8 +240,9 @@ fn a_request_that_waits_only_for_pending_work_fails_when_there_is_none() {
 fn a_request_too_large_at_its_alignment_is_told_what_room_there_is() {
     let metadata = metadata(arena::heap_metadata_size(1));
     let pool = Heap::<Os>::new(Arena::new(UNIT, 8 * UNIT, UNIT), 1, metadata).unwrap();
-    let request = Request::new(6 * UNIT).alignment(4 * UNIT);
+    let request = Request::new(5 * UNIT + 1).alignment(4 * UNIT);
     let error = pool.acquire(request, &Frontier::new()).unwrap_err().to_string();
+    assert!(error.contains(&format!("{} bytes", 5 * UNIT + 1)), "{error}");
     assert!(error.ends_with(&format!("is {} bytes", 5 * UNIT)), "{error}");
 }
 
@@ -256,6 +259,35 @@ fn what_cannot_fit_beside_quarantine_fails_at_once() {
     assert!(!blocks.acquire_many(&mut [None, None], &anyone).unwrap());
     let error = blocks.acquire_many(&mut [None, None, None], &anyone).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Quarantined);
+}
+
+#[test]
+fn the_accounts_follow_each_timeline_of_a_block_that_waits_for_all() {
+    let all = || (0..arena::TIMELINES as u64).map(|number| line(number).at(1));
+    for last in all() {
+        let pool = fixed(1, |_| all().collect());
+        let accounts = || (pool.stats().pending_bytes, pool.stats().quarantined_bytes);
+        pool.fail(last.timeline());
+        assert_eq!(accounts(), (0, UNIT));
+        let error = pool.acquire(UNIT, &Frontier::new()).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Quarantined);
+
+        pool.recover(last.timeline().at(0));
+        all().filter(|&point| point != last).for_each(|point| pool.complete(point));
+        assert_eq!(accounts(), (UNIT, 0));
+        pool.complete(last);
+        assert_eq!(accounts(), (0, 0));
+    }
+}
+
+#[test]
+fn a_block_that_also_waits_for_a_stranger_is_never_handed_out() -> Result<()> {
+    let queue = fencepool::Pool::builder(&Device::host()).build()?.queue()?;
+    let death = Frontier::from_iter([line(0).at(1), line(1).at(1), queue.record()?.point()]);
+    let pool = fixed(1, |_| death.clone());
+    (0..2).for_each(|number| pool.complete(line(number).at(1)));
+    assert_eq!(pool.acquire(UNIT, &death).unwrap_err().kind(), ErrorKind::Quarantined);
+    Ok(())
 }
 
 #[test]

@@ -144,7 +144,7 @@ fn std_gives_a_static_pool_no_drop() {
 #[cfg(target_pointer_width = "64")]
 fn metadata_follows_the_formulas_of_the_manual() {
     for count in [1, 1000] {
-        assert_eq!(arena::fixed_metadata_size(count), 168 * count + 7);
+        assert_eq!(arena::fixed_metadata_size(count), 128 * count + 7);
         assert_eq!(arena::heap_metadata_size(count), 320 * count + 5156);
     }
 }

@@ -3,11 +3,12 @@
 //! Its owner (whoever popped it) writes it, and anyone may read it while it is on a stack. Such a
 //! reader trusts what it read only if the stack's head has not changed since.
 
-use crate::pool::death::{Death, Stored};
+use super::wide::Wide;
+use crate::pool::death::Death;
 use crate::sync::TaggedStack;
 use crate::sync::shim::Ordering::{Acquire, Relaxed, Release};
 use crate::sync::shim::{AtomicBool, AtomicU32, AtomicU64, const_fn, repeat};
-use crate::timeline::{Frontier, Point, Timeline};
+use crate::timeline::{Frontier, Point, Progress, Timeline};
 
 /// The one or two timelines that a block is filed under.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,11 +55,11 @@ impl Watch {
 }
 
 #[repr(C)]
-pub struct Block<F: Stored = Frontier> {
+pub struct Block<W: Wide = Death> {
     /// In a backed pool it has cache lines of its own, since neighbours belong to different threads.
-    _alignment: [F::Alignment; 0],
+    _alignment: [W::Alignment; 0],
     pub link: AtomicU32,
-    /// Whether `more` is in use, for statistics, which cannot read that.
+    /// Whether `more` is in use, so that the watch leaves points out.
     wide: AtomicBool,
     key: AtomicU64,
     epochs: [AtomicU64; 2],
@@ -69,7 +70,7 @@ pub struct Block<F: Stored = Frontier> {
     /// `turns` when the memory was last committed.
     committed_at: AtomicU64,
     /// The whole frontier, if it has more than two points.
-    pub more: Death<F>,
+    more: W,
 }
 
 // Release and Acquire here pair with each other: a reader that sees a later owner's value also sees
@@ -84,7 +85,7 @@ fn peek(cell: &AtomicU64) -> u64 {
     cell.load(Acquire)
 }
 
-impl<F: Stored> Block<F> {
+impl<W: Wide> Block<W> {
     const_fn! {
         /// A block of fresh memory that lies on the block `below`.
         pub fn on(below: Option<u32>) -> Self {
@@ -97,7 +98,10 @@ impl<F: Stored> Block<F> {
                 floor: repeat!(AtomicU64::new(0)),
                 turns: AtomicU64::new(0),
                 committed_at: AtomicU64::new(0),
-                more: Death::new(),
+                #[cfg(not(loom))]
+                more: W::EMPTY,
+                #[cfg(loom)]
+                more: W::default(),
             }
         }
     }
@@ -149,18 +153,49 @@ impl<F: Stored> Block<F> {
         self.committed_at.store(self.turns(), Relaxed);
     }
 
-    /// Whether the watch leaves points out.
-    pub fn is_wide(&self) -> bool {
+    fn is_wide(&self) -> bool {
         self.wide.load(Relaxed)
     }
 
+    /// Whether any point of the death frontier is `wanted`. `None` if that rests on points which
+    /// only the owner can read.
+    fn any(&self, wanted: impl Fn(Point) -> bool) -> Option<bool> {
+        match self.watch().points().any(&wanted) {
+            false if self.is_wide() => Some(self.more.shown()?.any(wanted)),
+            found => Some(found),
+        }
+    }
+
+    /// Whether it is known to wait for a point that will never complete.
+    pub fn is_lost(&self, progress: &impl Progress) -> bool {
+        self.any(|point| progress.is_lost(point)) == Some(true)
+    }
+
+    /// Whether it is known to wait for nothing.
+    pub fn is_idle(&self, progress: &impl Progress) -> bool {
+        self.any(|point| !progress.is_complete(point)) == Some(false)
+    }
+
+    /// A point out of reach that the watch left out.
+    ///
     /// # Safety
     ///
     /// The caller owns the block.
-    pub unsafe fn replace_more(&self, more: Frontier) -> Frontier {
-        self.wide.store(!more.points().is_empty(), Relaxed);
-        // SAFETY: only a block's owner touches `more`, and that is the caller.
-        unsafe { self.more.replace(more) }
+    pub unsafe fn blocker(&self, reach: &impl Fn(Timeline) -> u64) -> Option<Point> {
+        let beyond = |point: &Point| point.epoch() > reach(point.timeline());
+        // SAFETY: the caller owns the block.
+        self.is_wide().then(|| unsafe { self.more.find(beyond) })?
+    }
+
+    /// Keeps a death frontier that has more points than a watch.
+    ///
+    /// # Safety
+    ///
+    /// The caller owns the block.
+    pub unsafe fn put_more(&self, death: Frontier) {
+        self.wide.store(true, Relaxed);
+        // SAFETY: the caller owns the block.
+        unsafe { self.more.put(death) };
     }
 
     /// Takes the death frontier out.
@@ -169,9 +204,12 @@ impl<F: Stored> Block<F> {
     ///
     /// The caller owns the block.
     pub unsafe fn take_death(&self) -> Frontier {
-        // SAFETY: only a block's owner touches `more`, and that is the caller.
-        let more = unsafe { self.replace_more(Frontier::new()) };
-        if more.points().is_empty() { self.watch().points().collect() } else { more }
+        if !self.is_wide() {
+            return self.watch().points().collect();
+        }
+        self.wide.store(false, Relaxed);
+        // SAFETY: the caller owns the block.
+        unsafe { self.more.take() }
     }
 }
 

@@ -7,8 +7,8 @@ use core::ops::Deref;
 
 use super::block::Watch;
 use super::shelves::Shelf;
+use super::wide::Wide;
 use super::{Block, Fixed, Taken};
-use crate::pool::death::Stored;
 use crate::range::{Cursor, Work};
 use crate::sync::TaggedStack;
 use crate::timeline::Timeline;
@@ -23,7 +23,7 @@ struct Digger<'a, R> {
 /// The work ran out.
 struct Spent;
 
-impl<F: Stored + 'static, B: Deref<Target = [Block<F>]>> Fixed<B> {
+impl<W: Wide + 'static, B: Deref<Target = [Block<W>]>> Fixed<B> {
     /// Pops one block that is within `reach`, and at most `work` in all. Without a cursor it looks
     /// only at the top of each stack. `Err` says where to go on.
     pub fn take_capped<P: Platform>(

@@ -9,20 +9,29 @@ mod capped;
 mod shelves;
 #[cfg(all(test, feature = "std", not(loom)))]
 mod tests;
+mod wide;
 
 use core::ops::{ControlFlow, Deref};
 
 pub use block::Block;
 use block::{Key, Watch};
 use shelves::{Shelf, Shelves};
+pub use wide::Epochs;
+use wide::Wide;
 
 use super::stats::Survey;
-use crate::pool::death::Stored;
 use crate::range::{Claim, Pending, Totals};
 use crate::sync::TaggedStack;
 use crate::sync::shim::const_fn;
 use crate::timeline::{Frontier, Point, Progress, Timeline};
 use crate::{Error, Notification, Platform, Request, Result};
+
+/// For the models.
+#[cfg(loom)]
+pub mod shelving {
+    pub use super::block::Key;
+    pub use super::shelves::Shelves;
+}
 
 pub struct Fixed<B> {
     blocks: B,
@@ -53,7 +62,7 @@ pub fn check_block(request: &Request, size: u64, alignment: u64) -> Result<()> {
     Ok(())
 }
 
-impl<F: Stored + 'static, B: Deref<Target = [Block<F>]>> Fixed<B> {
+impl<W: Wide + 'static, B: Deref<Target = [Block<W>]>> Fixed<B> {
     /// The caller owns every block, until it calls [`stock`](Self::stock).
     pub fn new(blocks: B) -> Self {
         Self { blocks, shelves: Shelves::new(None) }
@@ -71,7 +80,7 @@ impl<F: Stored + 'static, B: Deref<Target = [Block<F>]>> Fixed<B> {
     }
 
     #[inline]
-    fn block(&self, index: u32) -> Option<&Block<F>> {
+    fn block(&self, index: u32) -> Option<&Block<W>> {
         self.blocks.get(index as usize)
     }
 
@@ -83,7 +92,7 @@ impl<F: Stored + 'static, B: Deref<Target = [Block<F>]>> Fixed<B> {
     pub unsafe fn stock(&self) {
         for (index, block) in self.blocks.iter().enumerate().rev() {
             // SAFETY: the caller owns this block, with all the others.
-            unsafe { block.replace_more(Frontier::new()) };
+            unsafe { block.take_death() };
             block.refresh();
             self.shelve(index as u32, block, Watch::IDLE);
         }
@@ -104,7 +113,7 @@ impl<F: Stored + 'static, B: Deref<Target = [Block<F>]>> Fixed<B> {
             [first, second] => Watch([first, second]),
             [first, second, ..] => {
                 // SAFETY: the caller owns the block.
-                unsafe { block.replace_more(death) };
+                unsafe { block.put_more(death) };
                 Watch([first, second])
             }
         };
@@ -125,13 +134,13 @@ impl<F: Stored + 'static, B: Deref<Target = [Block<F>]>> Fixed<B> {
     }
 
     #[inline(always)]
-    fn shelve(&self, index: u32, block: &Block<F>, watch: Watch) {
+    fn shelve(&self, index: u32, block: &Block<W>, watch: Watch) {
         block.set_watch(watch);
         self.push(&self.shelves.home(watch.key()).stacks[0], index, block, watch);
     }
 
     #[inline(always)]
-    fn push(&self, stack: &TaggedStack, index: u32, block: &Block<F>, watch: Watch) {
+    fn push(&self, stack: &TaggedStack, index: u32, block: &Block<W>, watch: Watch) {
         stack.push(index, &block.link, |below| {
             let below = below.and_then(|below| self.block(below));
             block.set_floor(watch, below.map_or([u64::MAX; 2], Block::floor));
@@ -214,7 +223,7 @@ impl<F: Stored + 'static, B: Deref<Target = [Block<F>]>> Fixed<B> {
         Some(taken)
     }
 
-    fn next(&self, taken: &mut Taken) -> Option<(u32, &Block<F>)> {
+    fn next(&self, taken: &mut Taken) -> Option<(u32, &Block<W>)> {
         let index = taken.0?;
         let block = self.block(index)?;
         taken.0 = TaggedStack::below(&block.link);
@@ -231,7 +240,7 @@ impl<F: Stored + 'static, B: Deref<Target = [Block<F>]>> Fixed<B> {
         Some(Claim { index, address: index.into(), birth, fresh })
     }
 
-    fn pop(&self, reach: &impl Fn(Timeline) -> u64, moved: &mut bool) -> Option<(u32, &Block<F>)> {
+    fn pop(&self, reach: &impl Fn(Timeline) -> u64, moved: &mut bool) -> Option<(u32, &Block<W>)> {
         [false, true].into_iter().find_map(|dig| {
             self.shelves.all().find_map(|shelf| {
                 [1, 0].into_iter().find_map(|side| self.pop_from(shelf, side, dig, reach, moved))
@@ -246,7 +255,7 @@ impl<F: Stored + 'static, B: Deref<Target = [Block<F>]>> Fixed<B> {
         dig: bool,
         reach: &impl Fn(Timeline) -> u64,
         moved: &mut bool,
-    ) -> Option<(u32, &Block<F>)> {
+    ) -> Option<(u32, &Block<W>)> {
         let (stack, other) = (&shelf.stacks[side % 2], &shelf.stacks[(side + 1) % 2]);
         // How many blocks lie on top of one that is within reach.
         let mut cover = 0;
@@ -277,19 +286,18 @@ impl<F: Stored + 'static, B: Deref<Target = [Block<F>]>> Fixed<B> {
     }
 
     /// A point out of reach that the watch of a popped block left out.
-    fn blocker(block: &Block<F>, reach: &impl Fn(Timeline) -> u64) -> Option<Point> {
-        let beyond = |point: &Point| point.epoch() > reach(point.timeline());
+    fn blocker(block: &Block<W>, reach: &impl Fn(Timeline) -> u64) -> Option<Point> {
         // SAFETY: the caller popped the block.
-        unsafe { block.more.read(|more| more.points().iter().copied().find(beyond)) }
+        unsafe { block.blocker(reach) }
     }
 
-    /// Visits the blocks of a stack from the top, with each one's depth, watch and the earliest
+    /// Visits the blocks of a stack from the top, each with its depth, its watch and the earliest
     /// points from there down. If the stack changes, it starts again at depth 0.
     fn walk<R>(
         &self,
         shelf: &Shelf,
         stack: &TaggedStack,
-        mut visit: impl FnMut(u32, Watch, Watch) -> ControlFlow<Option<R>>,
+        mut visit: impl FnMut(u32, &Block<W>, Watch, Watch) -> ControlFlow<Option<R>>,
     ) -> Option<R> {
         let mut top = stack.top();
         let (mut at, mut depth) = (top.index(), 0);
@@ -298,7 +306,7 @@ impl<F: Stored + 'static, B: Deref<Target = [Block<F>]>> Fixed<B> {
             let (below, now) = (TaggedStack::below(&block.link), stack.top());
             if now != top {
                 (top, at, depth) = (now, now.index(), 0);
-            } else if let ControlFlow::Break(found) = visit(depth, watch, floor) {
+            } else if let ControlFlow::Break(found) = visit(depth, block, watch, floor) {
                 return found;
             } else {
                 (at, depth) = (below, depth + 1);
@@ -313,7 +321,7 @@ impl<F: Stored + 'static, B: Deref<Target = [Block<F>]>> Fixed<B> {
         stack: &TaggedStack,
         reach: &impl Fn(Timeline) -> u64,
     ) -> Option<u32> {
-        self.walk(shelf, stack, |depth, watch, floor| match watch.is_within(reach) {
+        self.walk(shelf, stack, |depth, _, watch, floor| match watch.is_within(reach) {
             true => ControlFlow::Break(Some(depth)),
             false if floor.is_within(reach) => ControlFlow::Continue(()),
             false => ControlFlow::Break(None),
@@ -328,7 +336,7 @@ impl<F: Stored + 'static, B: Deref<Target = [Block<F>]>> Fixed<B> {
     pub fn count(&self, reach: &impl Fn(Timeline) -> u64, enough: u32) -> u32 {
         self.stacks().fold(0, |before, (shelf, stack)| {
             let mut total = before;
-            self.walk::<()>(shelf, stack, |depth, watch, floor| {
+            self.walk::<()>(shelf, stack, |depth, _, watch, floor| {
                 total = if depth == 0 { before } else { total };
                 if total >= enough || !floor.is_within(reach) {
                     return ControlFlow::Break(None);
@@ -351,7 +359,7 @@ impl<F: Stored + 'static, B: Deref<Target = [Block<F>]>> Fixed<B> {
                     self.pop_from(shelf, side, true, &completed, &mut moved)
                 {
                     // SAFETY: this thread popped the block.
-                    unsafe { block.replace_more(Frontier::new()) };
+                    unsafe { block.take_death() };
                     self.shelve(index, block, Watch::IDLE);
                     moved = true;
                 }
@@ -369,7 +377,7 @@ impl<F: Stored + 'static, B: Deref<Target = [Block<F>]>> Fixed<B> {
     pub fn pending(&self, progress: &impl Progress, sifts: bool, mut visit: impl FnMut(Pending)) {
         let idle: *const Shelf = &self.shelves.idle.0;
         for (shelf, stack) in self.stacks().filter(|&(shelf, _)| !core::ptr::eq(shelf, idle)) {
-            self.walk::<()>(shelf, stack, |_, watch, floor| {
+            self.walk::<()>(shelf, stack, |_, _, watch, floor| {
                 let under_way = |point: &Point| {
                     !progress.has_failed(point.timeline()) && !progress.is_complete(*point)
                 };
@@ -387,24 +395,34 @@ impl<F: Stored + 'static, B: Deref<Target = [Block<F>]>> Fixed<B> {
         }
     }
 
-    /// The blocks that failed timelines may still touch.
+    /// The blocks that failed timelines may still touch. A request is refused for good on this
+    /// count, so it must never be too high.
     pub fn quarantined(&self, progress: &impl Progress) -> u32 {
+        // A block's shelf names only the timelines that it watches.
+        let may_hide = (0..W::SHOWS).any(|id| progress.has_failed(Timeline(id)));
         let healthy = |key: Key| {
             key != Key::IDLE
                 && key.at([0; 2]).points().all(|at| !progress.has_failed(at.timeline()))
         };
         let idle: *const Shelf = &self.shelves.idle.0;
-        let suspect =
-            self.stacks().filter(|&(at, _)| !core::ptr::eq(at, idle) && !healthy(at.key()));
-        suspect.fold(0, |before, (shelf, stack)| {
-            let mut total = before;
-            self.walk::<()>(shelf, stack, |depth, watch, _| {
-                total = if depth == 0 { before } else { total };
-                total += u32::from(watch.points().any(|point| progress.is_lost(point)));
-                ControlFlow::Continue(())
-            });
-            total
-        })
+        let is_suspect = |at: &Shelf| !core::ptr::eq(at, idle) && (may_hide || !healthy(at.key()));
+        let suspect = || self.stacks().filter(|&(shelf, _)| is_suspect(shelf));
+        loop {
+            let (mut total, mut pops) = (0, 0);
+            for (shelf, stack) in suspect() {
+                let before = total;
+                pops += stack.top().pops();
+                self.walk::<()>(shelf, stack, |depth, block, _, _| {
+                    total = if depth == 0 { before } else { total };
+                    total += u32::from(block.is_lost(progress));
+                    ControlFlow::Continue(())
+                });
+            }
+            // After a pop, a block may have been counted again on the stack that it moved to.
+            if total == 0 || pops == suspect().map(|(_, stack)| stack.top().pops()).sum() {
+                return total;
+            }
+        }
     }
 
     /// Takes time in proportion to the blocks: the steady path keeps no shared count.
@@ -417,17 +435,16 @@ impl<F: Stored + 'static, B: Deref<Target = [Block<F>]>> Fixed<B> {
     ) {
         let mut totals = Totals::default();
         for block in self.blocks.iter() {
-            let (turns, watch) = (block.turns(), block.watch());
+            let turns = block.turns();
             totals.handed_out += turns.div_ceil(2);
             if turns % 2 == 1 {
                 totals.reservations += 1;
                 totals.reserved += stride;
-            } else if committed && watch.points().any(|point| progress.is_lost(point)) {
+            } else if committed && block.is_lost(progress) {
                 totals.quarantined += stride;
             } else if committed {
-                let complete =
-                    !block.is_wide() && watch.points().all(|point| progress.is_complete(point));
-                *(if complete { &mut totals.idle } else { &mut totals.pending }) += stride;
+                *(if block.is_idle(progress) { &mut totals.idle } else { &mut totals.pending }) +=
+                    stride;
                 totals.largest_free = stride;
             }
         }

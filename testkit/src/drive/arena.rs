@@ -2,7 +2,6 @@
 //!
 //! A queue is one of the caller's timelines here, so the oracle knows exactly what the pool does.
 
-use std::cell::Cell;
 use std::mem::MaybeUninit;
 
 use fencepool::arena::{self, Arena, Fixed, Heap, TIMELINES};
@@ -132,9 +131,7 @@ impl<'pool> Run<'pool, '_> {
         let stats = either!(self.pool, stats());
         check_accounts(&self.oracle, &stats, !self.failed.is_empty());
         let exact = stats.pending_bytes + stats.quarantined_bytes == self.oracle.busy();
-        // A block that waits for more than two timelines counts as pending until it is taken.
-        let has_blocks = matches!(self.pool, Either::Fixed(_));
-        assert!(exact || self.merged || has_blocks, "idle memory is counted as pending: {stats:?}");
+        assert!(exact || self.merged, "idle memory is counted as pending: {stats:?}");
         stats
     }
 
@@ -171,13 +168,7 @@ impl<'pool> Run<'pool, '_> {
             limit: 0,
             most_slabs: None,
         };
-        // A block that waits for more than two timelines may be quarantined late.
-        let is_late = Cell::new(false);
-        let outlook = self.oracle.outlook(need, |past| {
-            let standing = self.standing(lane, past);
-            is_late.update(|it| it || fixed && standing == Standing::Lost && past.death.len() > 2);
-            standing
-        });
+        let outlook = self.oracle.outlook(need, |past| self.standing(lane, past));
         let answer = match self.ask(ask.request(self.unit), &self.known(lane)) {
             Ok(outcome) => {
                 let waits = matches!(outcome, Outcome::NeedsWait(_));
@@ -205,7 +196,7 @@ impl<'pool> Run<'pool, '_> {
             // The arena is all that there is, so it is a budget too.
             let is_hopeless = !outlook.fits_in_the_end && !self.failed.is_empty();
             // Here a capped request searches all before it refuses, but is not held to quarantine.
-            let is_hopeless = is_hopeless && ask.work.is_none() && !is_late.get();
+            let is_hopeless = is_hopeless && ask.work.is_none();
             let ask = if answer == Answer::Refused { Ask { work: None, ..ask } } else { ask };
             let outlook = Outlook { is_hopeless: is_hopeless && alignment == self.unit, ..outlook };
             if let Some(fault) = fault(crate::op::Shape::Slabs, (ask, true), outlook, answer) {
