@@ -61,6 +61,8 @@ mod manual {
 #[cfg(any(loom, shuttle, fuzzing))]
 #[doc(hidden)]
 pub mod internals {
+    #[cfg(loom)]
+    pub use crate::pool::shelving::*;
     #[cfg(all(loom, feature = "std"))]
     pub use crate::pool::{Against, Door, Veto};
     #[cfg(shuttle)]

@@ -14,19 +14,40 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use fencepool::internals::shim::execution;
-pub use fencepool::internals::shim::execution::{choose, reach};
+pub use fencepool::internals::shim::execution::{choose, ideal_locks, reach};
 pub use fencepool::internals::shim::thread;
 
-/// A model that gets this far fails: loom's own limits would end it as a success.
+/// A search that gets this far fails: loom's own limits would end it as a success.
 const MOST_EXECUTIONS: u64 = 300_000;
+const MOST_EXECUTIONS_IF_LONG: u64 = 5_000_000;
+
+static EXECUTIONS: AtomicU64 = AtomicU64::new(0);
 
 #[derive(Clone, Copy)]
 pub struct Model {
     pub name: &'static str,
     run: fn(),
     preemptions: Option<usize>,
+    pruned: Pruned,
     spurious_wakes: u32,
     outcomes: &'static [&'static str],
+}
+
+/// When a model of two threads gets its second search, which is pruned and has no bound.
+#[derive(Clone, Copy, PartialEq)]
+enum Pruned {
+    Always,
+    IfExhaustive,
+    Never,
+}
+
+/// What the executions of one search did, taken together.
+#[derive(Default)]
+struct Search {
+    executions: u64,
+    threads: usize,
+    reached: BTreeSet<&'static str>,
+    behaviours: BTreeSet<[u64; loom::MAX_THREADS]>,
 }
 
 /// The model that runs this function, under the function's name.
@@ -40,13 +61,23 @@ pub(crate) use model;
 impl Model {
     /// Every schedule, with one spurious wake at most in each.
     pub const fn new(name: &'static str, run: fn()) -> Self {
-        Self { name, run, preemptions: None, spurious_wakes: 1, outcomes: &[] }
+        let pruned = Pruned::Always;
+        Self { name, run, preemptions: None, pruned, spurious_wakes: 1, outcomes: &[] }
     }
 
-    /// Only the schedules that take the processor from a running thread this often at most.
+    /// The first search takes the processor from a running thread this often at most.
     pub const fn preemptions(self, most: usize) -> Self {
-        assert!(most >= 3, "every model allows three preemptions");
         Self { preemptions: Some(most), ..self }
+    }
+
+    /// Its pruned search is too long for CI, and is left to `--exhaustive`.
+    pub const fn long(self) -> Self {
+        Self { pruned: Pruned::IfExhaustive, ..self }
+    }
+
+    /// It includes crossbeam-epoch, whose accesses the shim does not see, so it cannot be pruned.
+    pub const fn with_crossbeam(self) -> Self {
+        Self { pruned: Pruned::Never, ..self }
     }
 
     pub const fn spurious_wakes(self, most: u32) -> Self {
@@ -58,15 +89,8 @@ impl Model {
         Self { outcomes, ..self }
     }
 
-    pub fn bound(&self) -> String {
-        self.preemptions.map_or("any".into(), |most| most.to_string())
-    }
-
-    /// Explores the model, and prints its threads, bound, executions and outcomes. A failing execution ends
-    /// the process.
-    pub fn check(&self) -> bool {
-        static EXECUTIONS: AtomicU64 = AtomicU64::new(0);
-        static SEEN: Mutex<(usize, BTreeSet<&str>)> = Mutex::new((0, BTreeSet::new()));
+    /// Explores the model, and prints its row of the table. A failing execution ends the process.
+    pub fn check(&self, exhaustive: bool) -> bool {
         let print = std::panic::take_hook();
         std::panic::set_hook(Box::new(move |panic| {
             print(panic);
@@ -74,28 +98,58 @@ impl Model {
             std::process::exit(1);
         }));
 
+        let plain = self.search(false);
+        let is_due = self.pruned == Pruned::Always || exhaustive && self.pruned != Pruned::Never;
+        let pruned = (plain.threads == 2 && is_due).then(|| self.search(true));
+        let mut faults = Vec::new();
+        for outcome in self.outcomes.iter().filter(|&it| !plain.reached.contains(it)) {
+            faults.push(format!("never reached {outcome:?}, only {:?}", plain.reached));
+        }
+        if pruned.is_none() && self.preemptions.is_some_and(|most| most < 3) {
+            faults.push("a model with no pruned search allows three preemptions".into());
+        }
+        if let Some(pruned) = &pruned {
+            let lost = plain.behaviours.difference(&pruned.behaviours).count();
+            if lost > 0 || !plain.reached.is_subset(&pruned.reached) {
+                faults.push(format!("pruning lost {lost} behaviours, or an outcome"));
+            }
+            if pruned.threads > 2 {
+                faults.push("a third thread ran, so the pruned search is not whole".into());
+            }
+        }
+        faults.iter().for_each(|fault| eprintln!("{fault}"));
+
+        let bound = match (self.preemptions, &pruned) {
+            (None, _) => "any".into(),
+            (Some(most), None) => most.to_string(),
+            (Some(most), Some(_)) => format!("{most}, then any"),
+        };
+        let pruned = pruned.map_or(String::new(), |search| search.executions.to_string());
+        let Search { threads, executions, .. } = plain;
+        println!("{threads}\t{bound}\t{executions}\t{pruned}\t{}", self.outcomes.join(", "));
+        faults.is_empty()
+    }
+
+    fn search(&self, prunes: bool) -> Search {
+        let is_long = prunes && self.pruned == Pruned::IfExhaustive;
+        let most = if is_long { MOST_EXECUTIONS_IF_LONG } else { MOST_EXECUTIONS };
         // Set whatever the environment says, so that nothing cuts the search short.
         let mut loom = loom::model::Builder::new();
         (loom.max_duration, loom.max_permutations, loom.checkpoint_file) = (None, None, None);
-        (loom.preemption_bound, loom.max_branches) = (self.preemptions, 20_000);
-        let Self { run, spurious_wakes, .. } = *self;
+        (loom.preemption_bound, loom.max_branches) = (self.preemptions.filter(|_| !prunes), 20_000);
+        let (Self { run, spurious_wakes, .. }, search) = (*self, Arc::<Mutex<Search>>::default());
+        let shared = search.clone();
+        EXECUTIONS.store(0, Relaxed);
         loom.check(move || {
-            let before = EXECUTIONS.fetch_add(1, Relaxed);
-            assert!(before < MOST_EXECUTIONS, "the model is too large to finish");
-            let report = execution::run(spurious_wakes, run);
-            let (threads, reached) = &mut *SEEN.lock().unwrap();
-            *threads = report.threads.max(*threads);
-            reached.extend(report.reached);
+            assert!(EXECUTIONS.fetch_add(1, Relaxed) < most, "the model is too large to finish");
+            let report = execution::run(spurious_wakes, prunes, run);
+            let search = &mut *shared.lock().unwrap();
+            search.executions += 1;
+            search.threads = report.threads.max(search.threads);
+            search.reached.extend(report.reached);
+            search.behaviours.insert(report.behaviour);
         });
-
-        let (threads, reached) = std::mem::take(&mut *SEEN.lock().unwrap());
-        let missed: Vec<_> = self.outcomes.iter().filter(|&it| !reached.contains(it)).collect();
-        if !missed.is_empty() {
-            eprintln!("never reached {missed:?}, only {reached:?}");
-        }
-        let (executions, outcomes) = (EXECUTIONS.load(Relaxed), self.outcomes.join(", "));
-        println!("{threads}\t{}\t{executions}\t{outcomes}", self.bound());
-        missed.is_empty()
+        std::mem::take(&mut search.lock().unwrap())
     }
 }
 

@@ -35,16 +35,17 @@ const MODELS: &[Model] = &[
 
 fn main() -> ExitCode {
     let name = |model: &Model| format!("static_profile::{}", model.name);
-    let arguments: Vec<String> = std::env::args().skip(1).collect();
+    let mut arguments: Vec<String> = std::env::args().skip(1).collect();
+    let exhaustive = arguments.pop_if(|last| last == "--exhaustive").is_some();
     let chosen = MODELS.iter().find(|model| arguments == ["--exact".into(), name(model)]);
     match chosen {
-        Some(model) => ExitCode::from(u8::from(!model.check())),
+        Some(model) => ExitCode::from(u8::from(!model.check(exhaustive))),
         None if arguments == ["--list"] => {
             MODELS.iter().for_each(|model| println!("{}", name(model)));
             ExitCode::SUCCESS
         }
         None => {
-            eprintln!("`model/run --static` runs this, with --list or --exact NAME");
+            eprintln!("`model/run --static` runs this, with --list or --exact NAME [--exhaustive]");
             ExitCode::from(2)
         }
     }

@@ -5,11 +5,9 @@
 //! 2. A handle's birth is after that of every page which it shows, and so is the last access.
 
 use std::ops::Deref;
-use std::sync::Arc;
 
 use super::{Backing, Buffer, Shared};
 use crate::pool::{Allocation, Core, Pages};
-use crate::sync::shim::{Ordering, fence};
 use crate::timeline::{Frontier, Point, Slot};
 use crate::{Error, Result};
 
@@ -68,13 +66,11 @@ impl Growable {
 
     /// Rule 1: everything that may ever touch the bytes that a shrink gives up.
     pub(crate) fn last_touch(&self) -> Result<Frontier> {
-        if Arc::strong_count(self.shared()) != 1 {
+        if !self.is_last_handle() {
             return Err(Error::invalid(
                 "a growable buffer cannot shrink while a clone, a view or a graph has it",
             ));
         }
-        // Acquire: pairs with the drop of each other handle, for the work that was enqueued before it.
-        fence(Ordering::Acquire);
         Ok(self.shared().touched(&self.shared().uses()))
     }
 

@@ -28,7 +28,7 @@ pub(crate) use transient::{Transient, Unbound};
 
 use crate::Reservation;
 use crate::pool::Allocation;
-use crate::sync::shim::Counted;
+use crate::sync::shim::{Counted, Ordering, fence};
 use crate::timeline::{Frontier, Point, Slot};
 
 /// Memory from a [`Queue`](crate::Queue). Clones share it.
@@ -108,6 +108,14 @@ impl Buffer {
             )
             .into()
         })
+    }
+
+    /// Whether every other handle has been dropped. If so, what their threads did before is visible.
+    pub(crate) fn is_last_handle(&self) -> bool {
+        let is_last = self.shared().owners() == 1;
+        // Acquire: pairs with the drop of each other handle, for the work that was enqueued before it.
+        fence(Ordering::Acquire);
+        is_last
     }
 
     /// A handle of the whole allocation.

@@ -23,6 +23,8 @@ pub mod shim;
 mod sleepers;
 #[cfg(all(test, feature = "std", not(loom)))]
 mod tests;
+#[cfg(any(feature = "cuda", feature = "hip", loom))]
+mod visits;
 
 pub use free_list::TaggedStack;
 pub use inbox::Inbox;
@@ -36,6 +38,8 @@ pub use pins::Pins;
 pub use platform::{Deadline, Lock, Platform};
 #[cfg(feature = "std")]
 pub use segments::Segments;
+#[cfg(any(feature = "cuda", feature = "hip", loom))]
+pub use visits::Visits;
 #[cfg(feature = "std")]
 pub use {
     dispatcher::Job,

@@ -53,6 +53,10 @@ pub struct BackOffLock(AtomicBool);
 unsafe impl Lock for BackOffLock {
     #[inline]
     fn lock(&self) {
+        #[cfg(loom)]
+        if self.0.take_as_ideal_lock() {
+            return;
+        }
         if !self.try_lock() {
             self.contend();
         }

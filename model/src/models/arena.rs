@@ -4,6 +4,7 @@
 use std::mem::MaybeUninit;
 
 use fencepool::arena::{self, Arena, Fixed, Heap};
+use fencepool::internals::{Key, Shelves};
 use fencepool::{Deadline, ErrorKind, Frontier, Os, Outcome, Point, Request, Reservation, Result};
 
 use crate::harness::{Cell, Model, both, model, reach};
@@ -14,9 +15,11 @@ pub const MODELS: &[Model] = &[
     model!(fixed_steady_acquire_against_a_later_release).reaches(&["served", "exhausted"]),
     model!(fixed_search_misses_no_free_block),
     model!(fixed_search_is_not_misled_by_new_epochs).preemptions(3),
-    model!(fixed_search_is_not_misled_by_a_new_link).preemptions(3),
-    model!(fixed_count_misses_no_free_block).preemptions(3),
+    model!(fixed_search_is_not_misled_by_a_new_link).preemptions(2),
+    model!(fixed_count_misses_no_free_block).preemptions(2),
     model!(fixed_releases_claim_one_shelf),
+    model!(fixed_shelf_that_is_found_is_among_all),
+    model!(fixed_quarantine_counts_a_block_once).preemptions(2),
     model!(fixed_takes_all_or_none).reaches(&["served", "exhausted"]),
     model!(fixed_digging_wakes_a_sleeper).preemptions(3).spurious_wakes(0).reaches(&["slept"]),
     model!(fixed_release_wakes).spurious_wakes(0).reaches(&["slept"]),
@@ -163,6 +166,33 @@ fn fixed_releases_claim_one_shelf() {
             take().expect("a free block was missed")
         };
         drop(both(again, || memory.release(theirs, at(1))));
+    });
+}
+
+/// The same, with no signal after the claim to order it.
+fn fixed_shelf_that_is_found_is_among_all() {
+    let (shelves, key) = (Shelves::new(None), Key(0));
+    let claim = || {
+        let home = shelves.home(key);
+        assert!(shelves.all().any(|shelf| std::ptr::eq(shelf, home)), "a search would miss it");
+    };
+    both(claim, claim);
+}
+
+/// One thread digs past the block in quarantine, while the other asks if it can ever be served.
+fn fixed_quarantine_counts_a_block_once() {
+    on_fixed(&[0, 0], |pool, _| {
+        let other = arena::timeline(1).unwrap().at(1);
+        let blocks = [1, 2].map(|epoch| (pool.allocate(UNIT, ANYONE).unwrap(), epoch));
+        for (mut block, epoch) in blocks {
+            block.use_until(&other.into());
+            block.release(at(epoch));
+        }
+        pool.complete(at(1));
+        pool.fail(at(1).timeline());
+        let hope = || pool.acquire(UNIT, ANYONE).expect("one block is outside quarantine");
+        drop(both(hope, || pool.acquire(UNIT, &other.into()).unwrap().ready().unwrap()));
+        pool.recover(at(2));
     });
 }
 

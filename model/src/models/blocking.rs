@@ -4,7 +4,7 @@ use fencepool::internals::shim::futex::stop_clock;
 use fencepool::{Deadline, DeviceWait, ErrorKind, Member, Request};
 
 use crate::device::{Rig, UNIT, at_once, slabs};
-use crate::harness::{Model, both, model};
+use crate::harness::{Model, both, ideal_locks, model};
 
 const fn sleeper(model: Model) -> Model {
     model.spurious_wakes(0).reaches(&["slept"])
@@ -22,9 +22,9 @@ pub const MODELS: &[Model] = &[
     sleeper(model!(against_a_failure).preemptions(3)),
     sleeper(model!(against_its_frontier_growing)),
     sleeper(model!(against_a_raised_budget)),
-    sleeper(model!(against_close).preemptions(3)),
+    sleeper(model!(against_close).preemptions(2)),
     sleeper(model!(close_against_a_release)),
-    sleeper(model!(behind_a_request_that_leaves_the_line).preemptions(3)),
+    sleeper(model!(behind_a_request_that_leaves_the_line).preemptions(3).long()),
 ];
 
 fn release_of(member: Member) {
@@ -105,6 +105,7 @@ fn against_a_raised_budget() {
 }
 
 fn against_close() {
+    ideal_locks();
     let (rig, pool) = Rig::new(slabs(), 1);
     let held = rig.allocate(&pool, UNIT).unwrap();
     let (error, closed) = both(|| rig.allocate(&pool, UNIT).err(), || pool.close(Deadline::NOW));

@@ -3,7 +3,7 @@
 use fencepool::{Frontier, Member, Outcome, Pool};
 
 use crate::device::{Held, Rig, UNIT, slabs};
-use crate::harness::{Model, both, model, reach};
+use crate::harness::{Model, both, ideal_locks, model, reach};
 
 pub const MODELS: &[Model] = &[
     model!(racing_growth_by_slabs).preemptions(4).reaches(&["the first won", "the second won"]),
@@ -29,6 +29,7 @@ fn one_wins(first: bool, second: bool) {
 }
 
 fn racing_growth(member: Member) {
+    ideal_locks();
     let (rig, pool) = Rig::new(member, 1);
     let (first, second) = both(|| acquire(&rig, &pool, 1), || acquire(&rig, &pool, 1));
     one_wins(first.is_some(), second.is_some());
@@ -54,6 +55,7 @@ fn racing_growth_of_a_fixed_pool() {
 
 /// The driver refuses a second page. Whoever that hits, the other request is served.
 fn growth_against_a_rollback() {
+    ideal_locks();
     let (rig, pool) = Rig::new(Member::heap(), 2);
     rig.refuse_commit_after(1);
     let (first, second) = both(|| acquire(&rig, &pool, 2), || acquire(&rig, &pool, 2));
@@ -80,6 +82,7 @@ fn trim_against(member: Member) {
 }
 
 fn trim_against_acquire() {
+    ideal_locks();
     trim_against(Member::heap());
 }
 

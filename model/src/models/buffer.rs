@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
-use fencepool::{Deadline, Device, Member, Pool};
+use fencepool::{Buffer, Deadline, Device, Member, Pool};
 
 use crate::device::{Rig, UNIT, at_once, slabs};
 use crate::harness::{Cell, Model, both, model, reach};
 
 pub const MODELS: &[Model] = &[
     model!(the_last_drop_sees_the_other),
+    model!(a_shrink_sees_the_last_drop).reaches(&["shrunk", "refused"]),
     model!(a_free_elsewhere_against_the_wait_for_its_birth).reaches(&["waited", "inherited"]),
     model!(the_host_sees_what_a_closure_wrote).preemptions(3).spurious_wakes(0).reaches(&["slept"]),
 ];
@@ -25,6 +26,26 @@ fn the_last_drop_sees_the_other() {
     both(|| other.free(twin), || drop(buffer));
     drop(rig.alloc(&other, at_once(1)).unwrap());
     rig.finish(&pool);
+}
+
+/// Only the reference count orders a shrink after what the other handle's thread did.
+fn a_shrink_sees_the_last_drop() {
+    let (_, pool) = Rig::new(Member::heap(), 1);
+    let (queue, work) = (pool.queue().unwrap(), Cell::default());
+    let mut buffer = queue.alloc_growable(UNIT).unwrap();
+    queue.resize(&mut buffer, UNIT).unwrap();
+    let twin = Buffer::clone(&buffer);
+    let shrink = || match queue.resize(&mut buffer, 0) {
+        Ok(()) => {
+            assert_eq!(work.get(), 1);
+            reach("shrunk");
+        }
+        Err(_) => reach("refused"),
+    };
+    both(shrink, || {
+        work.set(1);
+        drop(twin);
+    });
 }
 
 /// The open epoch is read relaxed. If the free finds its queue ordered after the birth, that read

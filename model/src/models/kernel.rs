@@ -1,8 +1,8 @@
-//! The small parts of the kernel: the inbox, the heap's lock and the pins.
+//! The small parts of the kernel: the inbox, the heap's lock, the pins and the visits.
 
 use fencepool::internals::shim::AtomicU32;
 use fencepool::internals::shim::Ordering::Relaxed;
-use fencepool::internals::{Inbox, Locked, Pins};
+use fencepool::internals::{Inbox, Locked, Pins, Visits};
 use fencepool::{Os, Platform};
 
 use crate::harness::{Cell, Model, all_three, both, model, reach};
@@ -13,6 +13,7 @@ pub const MODELS: &[Model] = &[
     model!(the_lock_has_one_holder).reaches(&["backed off"]),
     model!(try_lock_never_waits).reaches(&["busy", "free"]),
     model!(tear_down_outlasts_a_pin).reaches(&["backed off"]),
+    model!(an_exit_follows_each_visit).reaches(&["turned away", "under way", "ended"]),
 ];
 
 /// An inbox for indices 1 and 2, each with a letter that its pusher writes.
@@ -84,4 +85,25 @@ fn tear_down_outlasts_a_pin() {
         assert_eq!(pool.get(), 0, "the pool has gone");
         drop(pin);
     });
+}
+
+/// A call into a GPU's driver, against the exit of the process, which tears the driver down.
+fn an_exit_follows_each_visit() {
+    let (visits, driver) = (Visits::new(), Cell::default());
+    let visit = || {
+        match visits.enter() & Visits::FLAGS[0] {
+            0 => assert_eq!(driver.get(), 0, "the driver has gone"),
+            _ => reach("turned away"),
+        }
+        visits.leave();
+    };
+    let exit = || {
+        visits.raise(Visits::FLAGS[0]);
+        if visits.have_ended() {
+            driver.set(1);
+            return reach("ended");
+        }
+        reach("under way");
+    };
+    both(visit, exit);
 }

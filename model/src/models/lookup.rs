@@ -8,11 +8,18 @@ use crate::device::{Rig, UNIT, slabs};
 use crate::harness::{Cell, Model, both, model, reach};
 
 pub const MODELS: &[Model] = &[
-    model!(a_reader_against_a_replacement).preemptions(3).reaches(&["the old", "the new"]),
-    model!(two_replacements).preemptions(3),
-    model!(two_frees_of_one_pointer).preemptions(3).reaches(&["the first", "the second"]),
-    model!(a_free_against_a_rebuild).preemptions(3),
-    model!(a_lookup_against_trim).preemptions(3).reaches(&["pooled", "foreign"]),
+    model!(a_reader_against_a_replacement)
+        .preemptions(3)
+        .with_crossbeam()
+        .reaches(&["the old", "the new"]),
+    model!(two_replacements).preemptions(3).with_crossbeam(),
+    model!(a_replacement_sees_the_making_of_the_old).with_crossbeam(),
+    model!(two_frees_of_one_pointer)
+        .preemptions(3)
+        .with_crossbeam()
+        .reaches(&["the first", "the second"]),
+    model!(a_free_against_a_rebuild).preemptions(3).with_crossbeam(),
+    model!(a_lookup_against_trim).preemptions(3).with_crossbeam().reaches(&["pooled", "foreign"]),
 ];
 
 /// Written when it is made and when it is destroyed, so a reader that either overtakes is a race.
@@ -55,6 +62,14 @@ fn two_replacements() {
     let published = Published::default();
     both(|| published.set(Table::new(1), &pin()), || published.set(Table::new(2), &pin()));
     assert_ne!(published.get(&pin()).unwrap().0.get(), 0);
+}
+
+/// With no reader there is no need to pin, so nothing of crossbeam-epoch's orders the two.
+fn a_replacement_sees_the_making_of_the_old() {
+    let published = Published::default();
+    // SAFETY: nothing reads a table, so one that is replaced can be destroyed at once.
+    let set = || published.set(Table::new(1), unsafe { crossbeam_epoch::unprotected() });
+    both(set, set);
 }
 
 fn two_frees_of_one_pointer() {

@@ -5,7 +5,7 @@ use fencepool::internals::shim::execution::check_drops;
 use fencepool::{Member, Pool, Properties, Queue};
 
 use crate::device::{Rig, UNIT, at_once, slabs};
-use crate::harness::{Model, both, model, reach};
+use crate::harness::{Model, both, ideal_locks, model, reach};
 
 pub const MODELS: &[Model] = &[
     model!(steady_paths_on_a_heap).reaches(&["backed off"]),
@@ -20,6 +20,7 @@ pub const MODELS: &[Model] = &[
         .reaches(&["slept"]),
     model!(an_external_buffer_goes_back_after_its_work)
         .preemptions(3)
+        .long()
         .spurious_wakes(0)
         .reaches(&["slept"]),
 ];
@@ -50,6 +51,7 @@ fn steady_paths_on_a_fixed_pool() {
 
 /// The owner of a free takes it back, while another queue is about to wait for it on the device.
 fn steady_alloc_against_another_queue() {
+    ideal_locks();
     let (rig, pool, one, other) = warm(slabs(), 1);
     let (own, others) = both(|| rig.alloc(&one, at_once(1)), || rig.alloc(&other, at_once(1)));
     assert_ne!(own.is_ok(), others.is_ok(), "there is room for one of them");

@@ -4,15 +4,13 @@ use std::ffi::c_int;
 use std::sync::Once;
 use std::time::{Duration, Instant};
 
-use crate::sync::shim::Ordering::{Acquire, Relaxed, Release};
-use crate::sync::shim::{AtomicU32, thread};
+use crate::sync::Visits;
+use crate::sync::shim::thread;
 use crate::{Error, ErrorKind, Result};
 
-/// [`FORKED`], [`EXITING`], and below them the number of [`Visit`]s. Sharing a word means that a
-/// visit either sees the exit or is seen by it.
-static STATE: AtomicU32 = AtomicU32::new(0);
-const FORKED: u32 = 1 << 31;
-const EXITING: u32 = 1 << 30;
+static VISITS: Visits = Visits::new();
+const EXITING: u32 = Visits::FLAGS[0];
+const FORKED: u32 = Visits::FLAGS[1];
 
 /// How long an exit waits for calls in flight. One that waits for the device could take for ever.
 const GRACE: Duration = Duration::from_millis(200);
@@ -31,16 +29,15 @@ unsafe extern "C" {
 pub fn guard(once: &Once) {
     extern "C" fn exiting() {
         let start = Instant::now();
-        STATE.fetch_or(EXITING, Relaxed);
-        // Acquire: pairs with the end of each visit, so those calls precede the driver's teardown.
-        while STATE.load(Acquire) & !FORKED != EXITING && start.elapsed() < GRACE {
+        VISITS.raise(EXITING);
+        while !VISITS.have_ended() && start.elapsed() < GRACE {
             thread::sleep(Duration::from_micros(100));
         }
     }
     #[cfg(unix)]
     extern "C" fn forked() {
         // The parent's other threads, and so their visits, do not exist here.
-        STATE.store(FORKED, Relaxed);
+        VISITS.reset_to(FORKED);
     }
     once.call_once(|| {
         atexit(exiting);
@@ -52,7 +49,7 @@ pub fn guard(once: &Once) {
 /// Fails if the driver is lost. It takes no lock, since a child may inherit one that is held.
 #[inline]
 pub fn check() -> Result<()> {
-    verdict(STATE.load(Relaxed))
+    verdict(VISITS.state())
 }
 
 #[inline]
@@ -71,7 +68,7 @@ pub struct Visit(());
 
 impl Visit {
     pub fn begin() -> Result<Self> {
-        let state = STATE.fetch_add(1, Relaxed);
+        let state = VISITS.enter();
         let visit = Self(());
         verdict(state).map(|()| visit)
     }
@@ -79,7 +76,6 @@ impl Visit {
 
 impl Drop for Visit {
     fn drop(&mut self) {
-        // Release: pairs with the load in `exiting`.
-        STATE.fetch_sub(1, Release);
+        VISITS.leave();
     }
 }

@@ -13,7 +13,7 @@ use std::sync::{Arc, Weak};
 use super::holes::Holes;
 use crate::pool::Core;
 use crate::queue::Track;
-use crate::sync::shim::{Mutex, MutexGuard, Ordering, fence};
+use crate::sync::shim::{Mutex, MutexGuard};
 use crate::{Buffer, Error, Footprint, Frontier, Pool, Properties, Queue, Request, Result};
 
 /// Orders a launch on the given queue. Returns whether later launches need it too.
@@ -178,9 +178,7 @@ impl Arena {
     /// death frontier in the capture, or `None` if the graph is not ordered after that.
     pub fn take_back(&mut self, mut death: impl FnMut(Frontier) -> Option<Frontier>) {
         self.pieces.retain(|_, Piece { buffer, region, end, .. }| {
-            let is_dropped = Arc::strong_count(buffer.shared()) == 1;
-            // Acquire: pairs with the drop of each other handle, for the work that was added before it.
-            fence(Ordering::Acquire);
+            let is_dropped = buffer.is_last_handle();
             let Some(death) = is_dropped.then(|| death(buffer.touched())).flatten() else {
                 return true;
             };

@@ -18,6 +18,13 @@ pub struct Counted<T> {
 }
 
 impl<T> Counted<T> {
+    /// The number of owners, read with no order.
+    pub fn owners(&self) -> usize {
+        #[cfg(any(loom, shuttle))]
+        self.drops.fetch_add(0, Ordering::Relaxed);
+        Arc::strong_count(&self.value)
+    }
+
     /// The value, if this is its only owner.
     pub fn into_inner(self) -> Option<T> {
         let value = self.value.clone();

@@ -24,7 +24,8 @@ macro_rules! atomic {
             }
 
             pub fn store(&self, value: $kind, order: Ordering) {
-                self.0.write(|word| word.store(Self::pack(value), order));
+                let value = Self::pack(value);
+                self.0.write(|word| (word.store(value, order), value));
             }
 
             #[track_caller]
@@ -40,7 +41,14 @@ macro_rules! atomic {
             }
 
             $(pub fn $update(&self, value: $kind, order: Ordering) -> $kind {
-                $unpack(self.0.write(|word| word.$update(Self::pack(value), order)))
+                let value = Self::pack(value);
+                $unpack(self.0.write(|word| {
+                    let old = word.$update(value, order);
+                    // loom does not say what it wrote, so one of `std`'s takes the same step.
+                    let new = std::sync::atomic::AtomicU64::new(old);
+                    new.$update(value, order);
+                    (old, new.into_inner())
+                }))
             })*
         }
 
@@ -66,3 +74,11 @@ atomic!(
     u64::from,
     [swap fetch_add fetch_sub fetch_and fetch_or fetch_max fetch_min]
 );
+
+impl AtomicBool {
+    /// After [`ideal_locks`](super::execution::ideal_locks), waits to set it, and returns `true`.
+    pub fn take_as_ideal_lock(&self) -> bool {
+        let is_ideal = super::execution::with(|all| all.has_ideal_locks);
+        is_ideal.then(|| self.0.take_lock()).is_some()
+    }
+}

@@ -1,12 +1,15 @@
 //! The state of one execution of a model. loom runs all its threads on one thread of the system.
 
 use std::cell::RefCell;
+use std::hash::{DefaultHasher, Hasher};
 use std::rc::Rc;
 
 use loom::MAX_THREADS;
+use loom::sync::Condvar;
 use loom::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use loom::thread::{self, JoinHandle};
 
+use super::repeats::Traffic;
 use super::word::Word;
 
 /// In words.
@@ -19,6 +22,8 @@ const COINS: usize = 6;
 pub struct Report {
     pub threads: usize,
     pub reached: Vec<&'static str>,
+    /// For each thread, a hash of the values that it read and wrote, in order.
+    pub behaviour: [u64; MAX_THREADS],
 }
 
 #[derive(Default)]
@@ -27,6 +32,7 @@ pub(super) struct ThreadState {
     must_not_wait: bool,
     /// The address of the word that it read last, and the value.
     pub last_read: (usize, u64),
+    pub history: DefaultHasher,
 }
 
 #[derive(Default)]
@@ -38,13 +44,17 @@ pub(super) struct Execution {
     threads: [ThreadState; MAX_THREADS],
     coins: Vec<AtomicBool>,
     referee: Option<thread::Thread>,
-    pub clock: Option<Rc<AtomicU64>>,
+    pub prunes: bool,
+    pub last_to_step: usize,
+    pub fences: Option<Rc<(Condvar, Traffic)>>,
+    pub clock: Option<Rc<(AtomicU64, Traffic)>>,
     /// The time on a clock that has been stopped.
     pub stopped_at: Option<u64>,
     /// The deadline and the word of each thread that is asleep with one.
     pub alarms: Vec<(u64, *const Word)>,
     pub spurious_wakes: u32,
     pub checks_drops: bool,
+    pub has_ideal_locks: bool,
 }
 
 std::thread_local!(static EXECUTION: RefCell<Execution> = RefCell::default());
@@ -59,7 +69,7 @@ loom::thread_local!(static NUMBER: usize = with(|all| {
 pub(super) fn begin_unless_run() {
     loom::lazy_static! {
         static ref BEGUN: () = {
-            let clock = Some(Rc::new(AtomicU64::new(0)));
+            let clock = Some(Rc::default());
             drop(with(|all| std::mem::replace(all, Execution { clock, running: 2, ..Execution::default() })));
         };
     }
@@ -91,19 +101,22 @@ pub(super) fn is_alone() -> bool {
 ///
 /// The calling thread is the referee. It turns the coins over and never synchronises with the
 /// others again, so loom lets a load of a coin give either side.
-pub fn run(spurious_wakes: u32, model: fn()) -> Report {
+///
+/// `prunes` skips [schedules that repeat others](super::repeats).
+pub fn run(spurious_wakes: u32, prunes: bool, model: fn()) -> Report {
     let coins: Vec<_> = (0..COINS).map(|_| AtomicBool::new(false)).collect();
-    let (clock, referee) = (Some(Rc::new(AtomicU64::new(0))), Some(thread::current()));
-    with(|all| {
-        *all = Execution { is_run: true, clock, referee, spurious_wakes, ..Execution::default() }
-    });
+    let (clock, referee) = (Some(Rc::default()), Some(thread::current()));
+    let fences = prunes.then(Rc::default);
+    let begun = Execution { is_run: true, clock, referee, ..Execution::default() };
+    EXECUTION.set(Execution { spurious_wakes, prunes, fences, ..begun });
     loom::stop_exploring();
     spawn(model);
     coins.iter().for_each(|coin| coin.store(true, Relaxed));
     with(|all| all.coins = coins);
     loom::explore();
     thread::park();
-    with(std::mem::take).report
+    let Execution { report, threads, .. } = with(std::mem::take);
+    Report { behaviour: threads.map(|thread| thread.history.finish()), ..report }
 }
 
 pub(super) fn spawn<T: Send + 'static>(run: impl FnOnce() -> T + Send + 'static) -> JoinHandle<T> {
@@ -143,6 +156,12 @@ pub fn without_waiting<R>(operation: impl FnOnce() -> R) -> R {
 
 pub(super) fn begin_wait() {
     assert!(!with_thread(|me| me.must_not_wait), "an operation that must not wait has waited");
+}
+
+/// From now on, a thread that finds a heap's lock held sleeps until it is free, with none of the looks
+/// and tries that multiply a model's executions.
+pub fn ideal_locks() {
+    with(|all| all.has_ideal_locks = true);
 }
 
 /// While this is on, dropping an atomic fails unless every access to it happened before. loom does

@@ -9,9 +9,15 @@
 use super::AtomicU32;
 use super::Ordering::Relaxed;
 use super::execution::{self, choose, reach};
+use super::repeats::Access;
 
 fn advance_to(time: u64) -> u64 {
-    execution::with(|all| all.clock.clone()).map_or(0, |clock| clock.fetch_max(time, Relaxed))
+    let clock = execution::with(|all| all.clock.clone());
+    let Some((clock, traffic)) = clock.as_deref() else { return 0 };
+    traffic.step(|| {
+        let before = clock.fetch_max(time, Relaxed);
+        (before, if time > before { Access::Write(time) } else { Access::Newest(before) })
+    })
 }
 
 pub fn now() -> u64 {
@@ -66,6 +72,8 @@ pub fn stop_clock() {
 
 /// Moves a stopped clock on, and wakes those whose deadline has come.
 pub fn set_clock(time: u64) {
+    // It bears on any sleep, and not through an access that pruning would see.
+    execution::with(|all| all.prunes = false);
     advance_to(time);
     execution::with(|all| all.stopped_at = Some(time));
     for (deadline, word) in execution::with(|all| all.alarms.clone()) {

@@ -13,6 +13,7 @@ use loom::sync::atomic::{AtomicU64, Ordering};
 use loom::thread::{self, Thread};
 
 use super::execution;
+use super::repeats::{Access, Traffic};
 
 /// No word holds this, so a compare-and-swap that expects it only reads.
 const NEVER: u64 = 0xdead_10cc_dead_10cc;
@@ -22,6 +23,7 @@ pub struct Word {
     value: AtomicU64,
     /// Never held where loom switches threads.
     others: Mutex<Others>,
+    traffic: Traffic,
 }
 
 #[derive(Debug, Default)]
@@ -44,7 +46,7 @@ impl Word {
     #[track_caller]
     pub fn new(value: u64) -> Self {
         execution::begin_unless_run();
-        Self { value: AtomicU64::new(value), others: Mutex::default() }
+        Self { value: AtomicU64::new(value), others: Mutex::default(), traffic: Traffic::default() }
     }
 
     fn others(&self) -> MutexGuard<'_, Others> {
@@ -56,8 +58,12 @@ impl Word {
     }
 
     #[track_caller]
-    fn newest(&self, order: Ordering) -> u64 {
-        self.value.compare_exchange(NEVER, NEVER, order, order).expect_err("a word held NEVER")
+    fn newest(&self, order: Ordering, access: fn(u64) -> Access) -> u64 {
+        self.traffic.step(|| {
+            let result = self.value.compare_exchange(NEVER, NEVER, order, order);
+            let value = result.expect_err("a word held NEVER");
+            (value, access(value))
+        })
     }
 
     #[track_caller]
@@ -68,8 +74,11 @@ impl Word {
         let value = match spun {
             Some((address, old)) if address == self.address() => self.changed_from(old, order),
             _ => {
-                spun.inspect(|_| thread::yield_now());
-                self.value.load(order)
+                spun.inspect(|_| super::thread::yield_now());
+                self.traffic.step(|| {
+                    let value = self.value.load(order);
+                    (value, Access::Load(value))
+                })
             }
         };
         if !execution::is_alone() {
@@ -89,7 +98,7 @@ impl Word {
     #[track_caller]
     fn changed_from(&self, old: u64, order: Ordering) -> u64 {
         loop {
-            let value = self.newest(order);
+            let value = self.newest(order, Access::Newest);
             if value != old {
                 return value;
             }
@@ -98,8 +107,12 @@ impl Word {
         }
     }
 
-    pub fn write<R>(&self, write: impl FnOnce(&AtomicU64) -> R) -> R {
-        let result = write(&self.value);
+    /// `write` also gives the value that it wrote.
+    pub fn write<R>(&self, write: impl FnOnce(&AtomicU64) -> (R, u64)) -> R {
+        let result = self.traffic.step(|| {
+            let (result, value) = write(&self.value);
+            (result, Access::Write(value))
+        });
         self.written();
         result
     }
@@ -111,12 +124,32 @@ impl Word {
         success: Ordering,
         failure: Ordering,
     ) -> Result<u64, u64> {
-        let result = self.value.compare_exchange(old, new, success, failure);
+        let result = self.traffic.step(|| {
+            let result = self.value.compare_exchange(old, new, success, failure);
+            (result, result.map_or_else(Access::Newest, |_| Access::Write(new)))
+        });
         self.written();
         result.map_err(|now| {
             execution::reach("lost a race");
             self.read(now)
         })
+    }
+
+    /// Changes it from 0 to 1, and sleeps until it can.
+    pub fn take_lock(&self) {
+        loop {
+            let is_taken = self.traffic.step(|| {
+                let result =
+                    self.value.compare_exchange(0, 1, Ordering::Acquire, Ordering::Relaxed);
+                (result.is_ok(), result.map_or(Access::Blocked, |_| Access::Write(1)))
+            });
+            if is_taken {
+                return self.written();
+            }
+            execution::begin_wait();
+            self.others().spinners.push(thread::current());
+            thread::park();
+        }
     }
 
     fn written(&self) {
@@ -129,7 +162,7 @@ impl Word {
     /// Compares as a kernel does: with the newest value, and in one step with what the caller does
     /// next.
     pub fn holds(&self, expected: u64) -> bool {
-        let value = self.newest(Ordering::Relaxed);
+        let value = self.newest(Ordering::Relaxed, Access::Futex);
         self.written();
         value == expected
     }
