@@ -8,9 +8,10 @@ mod check;
 mod list;
 mod switch;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::Path;
 use std::sync::Mutex;
+use std::time::Duration;
 use std::{fs, thread};
 
 use anyhow::{Context, Result, ensure};
@@ -20,6 +21,10 @@ use list::Mutant;
 
 const EXPLAINED: &str = "model/mutants/survivors.txt";
 const RESULTS: &str = "target/mutants/results.json";
+/// The check that caught each mutant last time, which is tried first.
+const CATCHERS: &str = "target/mutants/catchers.json";
+/// A mutant that has its reason meets only the checks that are quicker than this.
+const QUICK: Duration = Duration::from_millis(50);
 const USAGE: &str = "usage: ./tasks mutants [--again] [--every N] [LAYER]...
 
   --again    skips what the last run caught
@@ -43,32 +48,66 @@ fn on_every_core<T: Send, R: Send>(
     })
 }
 
-/// Runs checks until one notices. Those that have caught much in the same file go first.
-fn fate<'c>(
-    mutant: &Mutant,
-    checks: impl Iterator<Item = &'c Check>,
-    scores: &Mutex<HashMap<(String, String), u32>>,
-    run: impl Fn(&Check) -> Result<Ending>,
-) -> Result<&'static str> {
-    let key = |check: &Check| (mutant.file.clone(), check.name.clone());
-    let score = |check: &Check| scores.lock().unwrap().get(&key(check)).copied().unwrap_or(0);
-    let mut checks: Vec<_> = checks.collect();
-    checks.sort_by_cached_key(|check| (check.is_model, check.time / (1 + 10 * score(check))));
-    for check in checks {
-        match run(check)? {
-            Ending::Passed => continue,
-            Ending::Hung => return Ok(FATES[1]),
-            Ending::Failed => *scores.lock().unwrap().entry(key(check)).or_default() += 1,
-        }
-        return Ok(FATES[0]);
+/// What decides which checks a mutant meets, and in what order.
+struct Lore {
+    explained: HashSet<String>,
+    catchers: Mutex<BTreeMap<String, String>>,
+    /// How many mutants of a file a check has caught.
+    scores: Mutex<HashMap<(String, String), u32>>,
+}
+
+fn explained() -> Result<HashSet<String>> {
+    let text = fs::read_to_string(EXPLAINED)?;
+    Ok(text.lines().filter_map(|line| line.strip_prefix("  ")).map(String::from).collect())
+}
+
+impl Lore {
+    fn read() -> Result<Self> {
+        let catchers = fs::read(CATCHERS).ok().and_then(|it| serde_json::from_slice(&it).ok());
+        let catchers = Mutex::new(catchers.unwrap_or_default());
+        Ok(Self { explained: explained()?, catchers, scores: Mutex::default() })
     }
-    println!("survived, line {}: {}", mutant.line, mutant.name);
-    Ok(SURVIVED)
+
+    /// Runs checks until one notices. Those that have caught much in the same file go early.
+    fn fate<'c>(
+        &self,
+        mutant: &Mutant,
+        checks: impl Iterator<Item = &'c Check>,
+        run: impl Fn(&Check) -> Result<Ending>,
+    ) -> Result<&'static str> {
+        let key = |check: &Check| (mutant.file.clone(), check.name.clone());
+        let score = |check: &Check| self.scores.lock().unwrap().get(&key(check)).copied();
+        let last = self.catchers.lock().unwrap().get(&mutant.name).cloned();
+        let is_explained = self.explained.contains(&mutant.name);
+        let mut checks: Vec<_> = checks.filter(|it| !is_explained || it.time < QUICK).collect();
+        checks.sort_by_cached_key(|check| {
+            let cost = check.time / (1 + 10 * score(check).unwrap_or(0));
+            (last.as_ref() != Some(&check.name), check.is_model, cost)
+        });
+        for check in checks {
+            let fate = match run(check)? {
+                Ending::Passed => continue,
+                Ending::Hung => FATES[1],
+                Ending::Failed => {
+                    *self.scores.lock().unwrap().entry(key(check)).or_default() += 1;
+                    FATES[0]
+                }
+            };
+            let mut catchers = self.catchers.lock().unwrap();
+            catchers.insert(mutant.name.clone(), check.name.clone());
+            fs::write(CATCHERS, serde_json::to_string_pretty(&*catchers)?)?;
+            return Ok(fate);
+        }
+        if !is_explained {
+            println!("survived, line {}: {}", mutant.line, mutant.name);
+        }
+        Ok(SURVIVED)
+    }
 }
 
 /// Gives a fate to each mutant that has none, and saves it at once.
 fn run(mutants: &[Mutant], fates: &Mutex<BTreeMap<String, String>>) -> Result<()> {
-    let (copy, scores) = (Copy::new("switched")?, Mutex::default());
+    let (copy, lore) = (Copy::new("switched")?, Lore::read()?);
     // A mutant that has its fate needs no switch.
     let is_due = |mutant: &Mutant| !fates.lock().unwrap().contains_key(&mutant.name);
     let ways = mutants.iter().map(|it| if is_due(it) { Way::Switched } else { Way::Done });
@@ -99,7 +138,7 @@ fn run(mutants: &[Mutant], fates: &Mutex<BTreeMap<String, String>>) -> Result<()
         // The range allocator has one thread.
         let near =
             near.filter(|check| !check.is_model || !mutants[at].file.starts_with("src/range"));
-        save(at, fate(&mutants[at], near, &scores, |check| check.with_switch(at))?)
+        save(at, lore.fate(&mutants[at], near, |check| check.with_switch(at))?)
     })?;
 
     let copy = Copy::new("alone")?;
@@ -111,7 +150,7 @@ fn run(mutants: &[Mutant], fates: &Mutex<BTreeMap<String, String>>) -> Result<()
             let program = programs.iter().find(|it| stem(it) == stem(&check.program));
             check.in_program(program.context("a test program is missing")?)
         };
-        save(at, fate(&mutants[at], checks.iter().filter(|it| !it.is_model), &scores, run)?)
+        save(at, lore.fate(&mutants[at], checks.iter().filter(|it| !it.is_model), run)?)
     })
 }
 
@@ -127,11 +166,9 @@ fn report(mutants: &[Mutant], layers: &[&str], fates: &BTreeMap<String, String>)
         caught = 100.0 * (failed + hung) as f64 / (failed + hung + survived) as f64;
         println!("| {layer} | {failed} | {hung} | {survived} | {unviable} | {caught:.1}% |");
     }
-    let explained = fs::read_to_string(EXPLAINED)?;
-    let explained: Vec<_> = explained.lines().map(str::trim).collect();
+    let explained = explained()?;
     let survivors = mutants.iter().map(|it| &it.name).filter(|name| fates[*name] == SURVIVED);
-    let unexplained: Vec<_> =
-        survivors.filter(|name| !explained.contains(&name.as_str())).collect();
+    let unexplained: Vec<_> = survivors.filter(|name| !explained.contains(*name)).collect();
     ensure!(unexplained.is_empty(), "kill these, or explain them in {EXPLAINED}: {unexplained:#?}");
     Ok(caught)
 }
