@@ -1,6 +1,7 @@
 //! What a model is, and what its threads are given to work with.
 //!
-//! A model is a function that loom runs once for each schedule. It fails if it panics, deadlocks,
+//! A model is a function that loom runs once for each schedule. One of two threads is searched twice:
+//! as loom would, within any bound that it states, and then pruned and with no bound. It fails if it panics, deadlocks,
 //! races on a [`Cell`], or never has an outcome that it exists to reach. Besides those that it names
 //! with [`reach`], the shim reports "slept", "slept until the deadline", "slept with a
 //! deadline" (on a stopped clock), "woke spuriously", "lost a race" (a failed compare-and-swap),
@@ -19,7 +20,6 @@ pub use fencepool::internals::shim::thread;
 
 /// A search that gets this far fails: loom's own limits would end it as a success.
 const MOST_EXECUTIONS: u64 = 300_000;
-const MOST_EXECUTIONS_IF_LONG: u64 = 5_000_000;
 
 static EXECUTIONS: AtomicU64 = AtomicU64::new(0);
 
@@ -28,17 +28,9 @@ pub struct Model {
     pub name: &'static str,
     run: fn(),
     preemptions: Option<usize>,
-    pruned: Pruned,
+    can_be_pruned: bool,
     spurious_wakes: u32,
     outcomes: &'static [&'static str],
-}
-
-/// When a model of two threads gets its second search, which is pruned and has no bound.
-#[derive(Clone, Copy, PartialEq)]
-enum Pruned {
-    Always,
-    IfExhaustive,
-    Never,
 }
 
 /// What the executions of one search did, taken together.
@@ -61,8 +53,7 @@ pub(crate) use model;
 impl Model {
     /// Every schedule, with one spurious wake at most in each.
     pub const fn new(name: &'static str, run: fn()) -> Self {
-        let pruned = Pruned::Always;
-        Self { name, run, preemptions: None, pruned, spurious_wakes: 1, outcomes: &[] }
+        Self { name, run, preemptions: None, can_be_pruned: true, spurious_wakes: 1, outcomes: &[] }
     }
 
     /// The first search takes the processor from a running thread this often at most.
@@ -70,14 +61,9 @@ impl Model {
         Self { preemptions: Some(most), ..self }
     }
 
-    /// Its pruned search is too long for CI, and is left to `--exhaustive`.
-    pub const fn long(self) -> Self {
-        Self { pruned: Pruned::IfExhaustive, ..self }
-    }
-
     /// It includes crossbeam-epoch, whose accesses the shim does not see, so it cannot be pruned.
     pub const fn with_crossbeam(self) -> Self {
-        Self { pruned: Pruned::Never, ..self }
+        Self { can_be_pruned: false, ..self }
     }
 
     pub const fn spurious_wakes(self, most: u32) -> Self {
@@ -90,7 +76,7 @@ impl Model {
     }
 
     /// Explores the model, and prints its row of the table. A failing execution ends the process.
-    pub fn check(&self, exhaustive: bool) -> bool {
+    pub fn check(&self) -> bool {
         let print = std::panic::take_hook();
         std::panic::set_hook(Box::new(move |panic| {
             print(panic);
@@ -99,8 +85,7 @@ impl Model {
         }));
 
         let plain = self.search(false);
-        let is_due = self.pruned == Pruned::Always || exhaustive && self.pruned != Pruned::Never;
-        let pruned = (plain.threads == 2 && is_due).then(|| self.search(true));
+        let pruned = (plain.threads == 2 && self.can_be_pruned).then(|| self.search(true));
         let mut faults = Vec::new();
         for outcome in self.outcomes.iter().filter(|&it| !plain.reached.contains(it)) {
             faults.push(format!("never reached {outcome:?}, only {:?}", plain.reached));
@@ -131,8 +116,6 @@ impl Model {
     }
 
     fn search(&self, prunes: bool) -> Search {
-        let is_long = prunes && self.pruned == Pruned::IfExhaustive;
-        let most = if is_long { MOST_EXECUTIONS_IF_LONG } else { MOST_EXECUTIONS };
         // Set whatever the environment says, so that nothing cuts the search short.
         let mut loom = loom::model::Builder::new();
         (loom.max_duration, loom.max_permutations, loom.checkpoint_file) = (None, None, None);
@@ -141,7 +124,8 @@ impl Model {
         let shared = search.clone();
         EXECUTIONS.store(0, Relaxed);
         loom.check(move || {
-            assert!(EXECUTIONS.fetch_add(1, Relaxed) < most, "the model is too large to finish");
+            let before = EXECUTIONS.fetch_add(1, Relaxed);
+            assert!(before < MOST_EXECUTIONS, "the model is too large to finish");
             let report = execution::run(spurious_wakes, prunes, run);
             let search = &mut *shared.lock().unwrap();
             search.executions += 1;

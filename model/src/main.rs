@@ -9,7 +9,7 @@ use std::process::ExitCode;
 
 use evidence::Options;
 
-const USAGE: &str = "usage: model/run [CHECK] [--exhaustive] [--write] [PART-OF-A-NAME]...
+const USAGE: &str = "usage: model/run [CHECK] [--write] [PART-OF-A-NAME]...
 
 With no CHECK, it runs the loom models.
   --static     runs the loom models of the library without std
@@ -19,19 +19,14 @@ With no CHECK, it runs the loom models.
   --orderings  weakens each memory ordering in a copy, where a model must fail
   --names      fails if verification.md or docs/checks.md names a check or a file that does not exist
   --list       lists the loom models
-
-  --exhaustive includes the searches of loom models that are too long for CI
-  --write      puts the results in docs/checks.md, and implies --exhaustive";
+  --write      puts the results in docs/checks.md";
 
 fn main() -> ExitCode {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
     let (mut flags, parts): (Vec<&str>, Vec<&str>) =
         arguments.iter().map(String::as_str).partition(|word| word.starts_with('-'));
-    let mut take = |wanted| flags.extract_if(.., |flag| *flag == wanted).count() > 0;
-    let write = take("--write");
-    // The tables give the widest search of each model.
-    let exhaustive = take("--exhaustive") || write;
-    let options = Options { parts: &parts, write, exhaustive };
+    let write = flags.extract_if(.., |flag| *flag == "--write").count() > 0;
+    let options = Options { parts: &parts, write };
     let passed = match (&flags[..], &parts[..]) {
         ([], _) => evidence::loom::run(options),
         (["--static"], _) => evidence::loom::run_static(options),
@@ -45,7 +40,7 @@ fn main() -> ExitCode {
             Ok(true)
         }
         (["--exact"], [name]) => match models::all().find(|(other, _)| other == name) {
-            Some((_, model)) => Ok(model.check(exhaustive)),
+            Some((_, model)) => Ok(model.check()),
             None => Err(format!("no model is called {name}").into()),
         },
         _ => Err(USAGE.into()),

@@ -35,17 +35,16 @@ const MODELS: &[Model] = &[
 
 fn main() -> ExitCode {
     let name = |model: &Model| format!("static_profile::{}", model.name);
-    let mut arguments: Vec<String> = std::env::args().skip(1).collect();
-    let exhaustive = arguments.pop_if(|last| last == "--exhaustive").is_some();
+    let arguments: Vec<String> = std::env::args().skip(1).collect();
     let chosen = MODELS.iter().find(|model| arguments == ["--exact".into(), name(model)]);
     match chosen {
-        Some(model) => ExitCode::from(u8::from(!model.check(exhaustive))),
+        Some(model) => ExitCode::from(u8::from(!model.check())),
         None if arguments == ["--list"] => {
             MODELS.iter().for_each(|model| println!("{}", name(model)));
             ExitCode::SUCCESS
         }
         None => {
-            eprintln!("`model/run --static` runs this, with --list or --exact NAME [--exhaustive]");
+            eprintln!("`model/run --static` runs this, with --list or --exact NAME");
             ExitCode::from(2)
         }
     }

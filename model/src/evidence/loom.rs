@@ -14,19 +14,15 @@ pub const TABLE: Table = Table {
 
 pub const STATIC_TABLE: Table = Table { name: "static models", ..TABLE };
 
-fn flags(options: Options<'_>) -> &'static [&'static str] {
-    if options.exhaustive { &["--exhaustive"] } else { &[] }
-}
-
 pub fn run(options: Options<'_>) -> Result<bool> {
-    fill_from(&std::env::current_exe()?, flags(options), &TABLE, options)
+    fill_from(&std::env::current_exe()?, &TABLE, options)
 }
 
 pub fn run_static(options: Options<'_>) -> Result<bool> {
     let mut cargo = Command::new("cargo");
     cargo.current_dir(root("model"));
     cargo.args(["build", "--no-default-features", "--bin", "static-models"]);
-    fill_from(&executable(&mut cargo)?, flags(options), &STATIC_TABLE, options)
+    fill_from(&executable(&mut cargo)?, &STATIC_TABLE, options)
 }
 
 pub fn is_static(name: &str) -> bool {

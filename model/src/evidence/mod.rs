@@ -20,8 +20,6 @@ pub struct Options<'a> {
     /// Only what has one of these in its name, if there are any.
     pub parts: &'a [&'a str],
     pub write: bool,
-    /// Includes the searches of loom models that are too long for CI.
-    pub exhaustive: bool,
 }
 
 /// A table of docs/checks.md. The first column is a row's name.
@@ -38,7 +36,7 @@ impl Table {
         options: Options<'_>,
         check: impl Fn(&str, &T) -> Result<Vec<String>> + Sync,
     ) -> Result<bool> {
-        let Options { parts, write, .. } = options;
+        let Options { parts, write } = options;
         let wanted = |name: &str| parts.is_empty() || parts.iter().any(|part| name.contains(part));
         let chosen: Vec<_> = items.iter().filter(|(name, _)| wanted(name)).collect();
         if chosen.is_empty() {
@@ -115,14 +113,13 @@ fn executable(cargo: &mut Command) -> Result<PathBuf> {
     Ok(last.split('"').next().unwrap_or(last).into())
 }
 
-/// Fills a table from a program that lists its checks, and ends the run of one with its row. Each
-/// run also gets `flags`.
-fn fill_from(program: &Path, flags: &[&str], table: &Table, options: Options<'_>) -> Result<bool> {
+/// Fills a table from a program that lists its checks, and ends the run of one with its row.
+fn fill_from(program: &Path, table: &Table, options: Options<'_>) -> Result<bool> {
     let listed = succeed(Command::new(program).arg("--list"))?;
     let names = listed.lines().filter_map(|line| line.split('\t').next());
     let checks: Vec<_> = names.map(|name| (name.to_owned(), ())).collect();
     table.fill(&checks, options, |name, ()| {
-        let report = succeed(Command::new(program).args(["--exact", name]).args(flags))?;
+        let report = succeed(Command::new(program).args(["--exact", name]))?;
         Ok(report.lines().last().unwrap_or("").split('\t').map(String::from).collect())
     })
 }

@@ -13,7 +13,7 @@ pub const TABLE: Table =
 
 pub fn run(options: Options<'_>) -> Result<bool> {
     let program = executable(Command::new("cargo").current_dir(root(PACKAGE)).arg("build"))?;
-    fill_from(&program, &[], &TABLE, options)
+    fill_from(&program, &TABLE, options)
 }
 
 pub fn exists(name: &str) -> bool {

@@ -3,7 +3,7 @@
 use fencepool::internals::shim::futex::stop_clock;
 use fencepool::{Deadline, DeviceWait, ErrorKind, Member, Request};
 
-use crate::device::{Rig, UNIT, at_once, slabs};
+use crate::device::{Rig, UNIT, slabs};
 use crate::harness::{Model, both, ideal_locks, model};
 
 const fn sleeper(model: Model) -> Model {
@@ -24,7 +24,7 @@ pub const MODELS: &[Model] = &[
     sleeper(model!(against_a_raised_budget)),
     sleeper(model!(against_close).preemptions(2)),
     sleeper(model!(close_against_a_release)),
-    sleeper(model!(behind_a_request_that_leaves_the_line).preemptions(3).long()),
+    sleeper(model!(behind_a_request_that_leaves_the_line).preemptions(3)),
 ];
 
 fn release_of(member: Member) {
@@ -122,14 +122,13 @@ fn close_against_a_release() {
     assert_eq!(rig.committed_units(), 0);
 }
 
-/// In a fair pool a small request waits behind a large one, until that gives up.
+/// In a fair pool a request waits behind another, until that gives up. The other's tries, which
+/// change nothing, are left out.
 fn behind_a_request_that_leaves_the_line() {
     let (rig, builder) = Rig::builder(Member::fixed(UNIT, UNIT, 2), 2);
     let pool = builder.fair(true).build().unwrap();
-    let (queue, held) = (pool.queue().unwrap(), rig.allocate(&pool, UNIT).unwrap());
-    let (small, large) =
-        both(|| rig.allocate(&pool, UNIT).unwrap(), || queue.alloc_many(at_once(1), 2));
-    assert_eq!(large.unwrap_err().kind(), ErrorKind::TimedOut);
-    drop((small, held));
+    let held = rig.allocate(&pool, UNIT).unwrap();
+    let come_and_go = || drop(pool.stand_in_line().unwrap());
+    drop((both(|| rig.allocate(&pool, UNIT).unwrap(), come_and_go), held));
     rig.finish(&pool);
 }

@@ -8,7 +8,7 @@
 //!    Name the outcomes that it exists to reach, with `reach` and `.reaches(..)`.
 //! 3. Leave it unbounded if the search ends, and otherwise allow `.preemptions(3)` or more. A model of
 //!    two threads also gets a pruned search with no bound, so its first may stop at 2. If the pruned
-//!    one is large, call `ideal_locks`, or mark it `.long()`.
+//!    one is large, call `ideal_locks`, or split the model.
 //! 4. Run `model/run NAME`. Aim for under 20,000 executions: each access to a word that the other
 //!    thread writes multiplies them, and so does a spurious wake (`.spurious_wakes(0)`).
 //! 5. Wait with `Deadline::NEVER`: a lost wake-up is then a deadlock, which loom reports. So it is

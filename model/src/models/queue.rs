@@ -20,7 +20,6 @@ pub const MODELS: &[Model] = &[
         .reaches(&["slept"]),
     model!(an_external_buffer_goes_back_after_its_work)
         .preemptions(3)
-        .long()
         .spurious_wakes(0)
         .reaches(&["slept"]),
 ];

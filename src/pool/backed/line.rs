@@ -357,6 +357,14 @@ impl Core {
     }
 }
 
+#[cfg(loom)]
+impl crate::Pool {
+    /// A place in the line with no request, so that a model can race its coming and going alone.
+    pub fn stand_in_line(&self) -> Result<impl Send> {
+        self.core.join_line(&Request::new(1), Bell::Thread(Arc::default()), None)
+    }
+}
+
 impl Turn {
     /// Before a try.
     pub fn begin(&self) -> Standing {
