@@ -1,11 +1,12 @@
 //! What a model is, and what its threads are given to work with.
 //!
-//! A model is a function that loom runs once for each schedule. One of two threads is searched twice:
-//! as loom would, within any bound that it states, and then pruned and with no bound. It fails if it panics, deadlocks,
+//! A model is a function that loom runs once for each schedule. It fails if it panics, deadlocks,
 //! races on a [`Cell`], or never has an outcome that it exists to reach. Besides those that it names
 //! with [`reach`], the shim reports "slept", "slept until the deadline", "slept with a
 //! deadline" (on a stopped clock), "woke spuriously", "lost a race" (a failed compare-and-swap),
 //! "backed off" and "started a helper thread".
+//!
+//! A model of two threads is searched twice: within any bound that it states, and then pruned, with none.
 //!
 //! loom does not see `std`'s `Arc`, `OnceLock` or `Mutex`. That makes the last one right for a
 //! model's own notes, which must not order its threads.
