@@ -28,24 +28,24 @@ fn the_last_drop_sees_the_other() {
     rig.finish(&pool);
 }
 
-/// Only the reference count orders a shrink after what the other handle's thread did.
+/// Only the reference count tells a shrink of the epoch in which the other handle's kernel runs.
 fn a_shrink_sees_the_last_drop() {
-    let (_, pool) = Rig::new(Member::heap(), 1);
-    let (queue, work) = (pool.queue().unwrap(), Cell::default());
+    let (rig, pool) = Rig::new(Member::heap(), 1);
+    let queue = pool.queue().unwrap();
     let mut buffer = queue.alloc_growable(UNIT).unwrap();
     queue.resize(&mut buffer, UNIT).unwrap();
     let twin = Buffer::clone(&buffer);
-    let shrink = || match queue.resize(&mut buffer, 0) {
-        Ok(()) => {
-            assert_eq!(work.get(), 1);
-            reach("shrunk");
-        }
-        Err(_) => reach("refused"),
-    };
-    both(shrink, || {
-        work.set(1);
+    let use_in_a_new_epoch = || {
+        queue.record().unwrap();
+        rig.kernel(&queue, &twin);
         drop(twin);
-    });
+    };
+    let (shrunk, ()) = both(|| queue.resize(&mut buffer, 0), use_in_a_new_epoch);
+    reach(if shrunk.is_ok() { "shrunk" } else { "refused" });
+    pool.trim(0).unwrap();
+    assert_eq!(rig.committed_units(), 1, "the kernel has not run");
+    drop(buffer);
+    rig.finish(&pool);
 }
 
 /// The open epoch is read relaxed. If the free finds its queue ordered after the birth, that read
