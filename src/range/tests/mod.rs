@@ -1,5 +1,6 @@
 //! The range allocator from the inside: its invariants under random calls, and its rules of placement.
 
+mod choices;
 mod invariants;
 mod rig;
 mod rules;
