@@ -89,3 +89,13 @@ fn a_wait_with_a_deadline_sleeps_and_does_not_spin() {
     // Where there is no timed futex, it returns each millisecond.
     assert!(returns <= 25, "{returns}");
 }
+
+#[test]
+fn the_top_counts_pops_and_not_pushes() {
+    let (list, link) = (TaggedStack::default(), AtomicU32::default());
+    for pops in 0..3 {
+        list.push(7, &link, |_| {});
+        assert_eq!(list.top().pops(), pops);
+        assert!(list.try_pop(list.top(), &link));
+    }
+}

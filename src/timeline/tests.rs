@@ -67,3 +67,30 @@ fn a_timeline_that_is_not_known_has_failed_but_the_absence_of_one_has_not() {
         assert_eq!((progress.has_failed(timeline), progress.state(timeline).0), (failed, failed));
     }
 }
+
+#[test]
+fn a_frontier_of_two_points_is_in_order_whichever_comes_first() {
+    let (low, high) = (Timeline(1).at(9), Timeline(2).at(1));
+    for two in [Frontier::two(low, high), Frontier::two(high, low)] {
+        assert_eq!(two.points(), [low, high]);
+    }
+}
+
+#[test]
+fn a_copy_of_a_wide_frontier_reuses_its_room() {
+    let wide = |epoch| (0..5).map(|id| Timeline(id).at(epoch)).collect::<Frontier>();
+    let mut copy = wide(1);
+    let room = copy.points().as_ptr();
+    copy.copy_from(&wide(2));
+    assert_eq!((copy.points().as_ptr(), &copy), (room, &wide(2)));
+}
+
+#[test]
+fn a_queues_frontier_signals_each_of_its_watchers_once_as_it_grows() {
+    let (known, watchers) =
+        (super::Known::default(), [(); 2].map(|()| Arc::new(Notification::new())));
+    [0, 1, 0, 0].into_iter().for_each(|at| drop(known.watch(&watchers[at])));
+    assert_eq!(watchers.each_ref().map(Arc::weak_count), [1, 1]);
+    let grow = || known.grow(|_| {});
+    assert!(is_signalled_by(&watchers[0], || assert!(is_signalled_by(&watchers[1], grow))));
+}

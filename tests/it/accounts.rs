@@ -150,3 +150,25 @@ fn a_time_out_names_the_first_epochs_that_could_help() -> Result<()> {
     assert_eq!(error.shortage().unwrap().pending_on, death);
     Ok(())
 }
+
+#[test]
+fn memory_that_nobody_has_had_is_counted_as_fresh_on_every_path() -> Result<()> {
+    for budget in [u64::MAX, 64 * PAGE] {
+        let pool = pool(&Sim::new(), budget);
+        let [one, other] = queues(&pool);
+        let turns = [&one, &one, &one, &other, &one, &other, &other, &other];
+        let mut live = Vec::from_iter(turns.map(|queue| queue.alloc(100 * KIB)));
+        assert_eq!([pool.stats().fresh, pool.stats().reused], [8, 0]);
+        live.truncate(7);
+        live.push(other.alloc(100 * KIB));
+        assert_eq!([pool.stats().fresh, pool.stats().reused], [8, 1]);
+    }
+    Ok(())
+}
+
+#[test]
+fn only_a_fixed_member_serves_several_blocks_at_once() -> Result<()> {
+    let queue = pool(&Sim::new(), 4 * PAGE).queue()?;
+    assert_error(queue.alloc_many(at_once(KIB), 2), ErrorKind::Unsupported, "only a fixed pool");
+    Ok(())
+}

@@ -160,6 +160,8 @@ fn an_arena_is_refused_just_past_its_limits() {
     };
     let last_address = u64::MAX - (4 << 47) - (UNIT - 1);
     assert!(build(0, 1 << 47) && build(last_address, UNIT));
+    let bytes = |address| Fixed::<Os>::new(Arena::new(address, 1, 1), 1, metadata(200)).is_ok();
+    assert!(bytes(u64::MAX - (4 << 47)) && !bytes(u64::MAX - (4 << 47) + 1));
     assert!(!build(0, (1 << 47) + UNIT) && !build(last_address + UNIT, UNIT));
 }
 
@@ -171,6 +173,7 @@ fn both_pools_name_the_rule_that_an_arena_breaks() {
         (Arena::new(0, 1 << 31, 1 << 31), "from 1 to 2^30"),
         (Arena::new(1, UNIT, UNIT), "not a multiple"),
         (Arena::new(0, UNIT + 1, UNIT), "not a multiple"),
+        (Arena::new(1, UNIT + 1, UNIT), "not a multiple"),
         (Arena::new(0, 0, UNIT), "size is not from 1 to 2^47"),
         (Arena::new(0, 1 << 48, UNIT), "size is not from 1 to 2^47"),
         (Arena::new(UNIT.wrapping_neg(), UNIT, UNIT), "address is not below"),
@@ -253,6 +256,10 @@ fn what_cannot_fit_beside_quarantine_fails_at_once() {
     heap.fail(line(0));
     let error = heap.acquire(3 * UNIT, &anyone).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Quarantined);
+    let capped = stepwise((3 * UNIT).into(), |request| heap.acquire(request, &anyone));
+    assert!(matches!(capped.0, Outcome::Exhausted));
+    let _rest = heap.allocate(2 * UNIT, &anyone).unwrap();
+    assert!(matches!(heap.acquire(2 * UNIT, &anyone), Ok(Outcome::Exhausted)));
 
     let blocks = fixed(3, |block| line(block).at(1).into());
     blocks.fail(line(0));
@@ -297,4 +304,22 @@ fn a_reservation_from_an_arena_cannot_become_a_buffer() -> Result<()> {
     assert_eq!(error.kind(), ErrorKind::Unsupported);
     assert_eq!(pool.stats().free_bytes, UNIT);
     Ok(())
+}
+
+#[test]
+fn a_blocking_request_takes_nothing_that_needs_a_wait() {
+    let pool = fixed(1, |_| line(0).at(1).into());
+    let request = Request::new(UNIT).device_wait(DeviceWait::AfterGrowth).deadline(Deadline::NOW);
+    assert!(matches!(pool.acquire(request, &Frontier::new()), Ok(Outcome::NeedsWait(_))));
+    assert_eq!(pool.allocate(request, &Frontier::new()).unwrap_err().kind(), ErrorKind::TimedOut);
+}
+
+#[test]
+fn a_pool_describes_its_one_arena() {
+    let (heap, blocks) = (heap(3, 1), fixed(2, |_| Frontier::new()));
+    assert_eq!([heap.stats().slabs, blocks.stats().slabs], [1, 1]);
+    assert!(
+        format!("{heap:?}").contains("size: 192") && format!("{blocks:?}").contains("size: 128")
+    );
+    assert_eq!(arena::timeline(arena::TIMELINES), None);
 }
