@@ -172,3 +172,12 @@ fn only_a_fixed_member_serves_several_blocks_at_once() -> Result<()> {
     assert_error(queue.alloc_many(at_once(KIB), 2), ErrorKind::Unsupported, "only a fixed pool");
     Ok(())
 }
+
+#[test]
+fn a_lower_budget_trims_the_pool_to_fit() -> Result<()> {
+    let pool = pool(&Sim::new(), 4 * PAGE);
+    drop(pool.allocate(4 * PAGE, ANYONE)?);
+    pool.set_budget(PAGE)?;
+    assert_eq!((pool.stats().committed_bytes, pool.stats().budget), (PAGE, Some(PAGE)));
+    Ok(())
+}

@@ -143,6 +143,21 @@ fn a_growth_leaves_headroom_and_asks_for_room_like_any_request() -> Result<()> {
 }
 
 #[test]
+fn a_growth_counts_what_its_buffer_has_against_its_share() -> Result<()> {
+    let sim = Sim::new();
+    let pool = builder(&sim).budget(4 * PAGE).headroom(PAGE, 1).build()?;
+    let [queue, doomed] = queues(&pool);
+    drop(doomed.alloc(PAGE)?);
+    sim.fail(doomed.stream(), unplugged());
+    assert!(doomed.record().and_then(|event| event.is_complete()).is_err());
+    let mut buffer = queue.alloc_growable(8 * PAGE)?;
+    [PAGE, 2 * PAGE].into_iter().try_for_each(|len| queue.resize(&mut buffer, len))?;
+    let words = format!("{} bytes", 3 * PAGE);
+    assert_error(queue.resize(&mut buffer, 3 * PAGE), ErrorKind::Quarantined, &words);
+    Ok(())
+}
+
+#[test]
 fn headroom_that_cannot_work_is_refused() {
     let unbounded = builder(&Sim::new()).headroom(PAGE, 1);
     assert_error(unbounded.build(), ErrorKind::Invalid, "give the pool a budget");

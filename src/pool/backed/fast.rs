@@ -1,6 +1,9 @@
 //! The fast path: an allocation that the shard has the memory for, and a free. Neither makes a system
 //! call or a driver call. Whatever this declines goes to [`stages`](super::stages).
 
+#[cfg(all(test, not(any(loom, shuttle))))]
+mod tests;
+
 use std::num::NonZeroU32;
 use std::ptr::NonNull;
 use std::sync::Arc;
