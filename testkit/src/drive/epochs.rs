@@ -22,6 +22,8 @@ pub struct Epochs {
     pub doubts_all: bool,
     /// Streams that the pool has said have failed.
     pub lost: BTreeSet<Lane>,
+    /// Streams whose queue has gone, and whose last marker a fault kept from being recorded.
+    pub unclosed: BTreeSet<Lane>,
 }
 
 impl Epochs {

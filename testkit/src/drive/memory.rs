@@ -20,10 +20,11 @@ impl<'pool> World<'pool> {
     }
 
     /// All of a stream's work so far, in a death frontier. A queue that has gone has closed its last
-    /// epoch.
+    /// epoch, unless that failed.
     fn now(&self, lane: Lane) -> Clock {
-        let has_gone = self.queue_of(lane).is_none();
-        [(lane, self.device.count(lane).saturating_sub(has_gone.into()))].into()
+        let has_closed =
+            self.queue_of(lane).is_none() && !self.device.epochs.unclosed.contains(&lane);
+        [(lane, self.device.count(lane).saturating_sub(has_closed.into()))].into()
     }
 
     fn keep(&mut self, queue: usize, buffer: Buffer) {

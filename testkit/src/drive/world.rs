@@ -169,11 +169,7 @@ impl World<'_> {
                 self.check_observer();
             }
             Op::Settle => self.settle(),
-            Op::Replace { queue } => {
-                let (at, new) = (self.queue(queue), self.pool.queue());
-                self.sleepers.retain(|sleeper| sleeper.queue != at);
-                self.unless_troubled(new).into_iter().for_each(|new| self.queues[at] = new.into());
-            }
+            Op::Replace { queue } => self.replace(self.queue(queue)),
             Op::Trim { units } => self.trim(bytes(units)),
             Op::Reserve { units } => self.reserve(bytes(units)),
             Op::SetBudget { units } => self.set_budget(bytes(units)),
@@ -204,6 +200,18 @@ impl World<'_> {
         }
         if self.setup.semaphores {
             self.check_semaphores();
+        }
+    }
+
+    fn replace(&mut self, queue: usize) {
+        let (lane, new) = (self.lane(queue), self.pool.queue());
+        self.sleepers.retain(|sleeper| sleeper.queue != queue);
+        let Some(new) = self.unless_troubled(new) else { return };
+        let (recordings, faults) = (self.device.count(lane), self.device.faults_fired());
+        self.queues[queue] = new.into();
+        self.sync();
+        if self.device.count(lane) == recordings && self.device.faults_fired() != faults {
+            self.device.epochs.unclosed.insert(lane);
         }
     }
 
