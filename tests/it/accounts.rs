@@ -181,3 +181,15 @@ fn a_lower_budget_trims_the_pool_to_fit() -> Result<()> {
     assert_eq!((pool.stats().committed_bytes, pool.stats().budget), (PAGE, Some(PAGE)));
     Ok(())
 }
+
+#[test]
+fn a_full_device_takes_just_enough_from_its_other_pools() -> Result<()> {
+    let sim = Sim::new();
+    sim.set_capacity(4 * PAGE);
+    let device = Device::new(sim.clone());
+    let [one, two, needy] = [(); 3].map(|()| fencepool::Pool::builder(&device).build().unwrap());
+    [&one, &two].into_iter().try_for_each(|pool| pool.reserve(2 * PAGE))?;
+    let _taken = needy.allocate(at_once(3 * PAGE), ANYONE)?;
+    assert_eq!(one.stats().committed_bytes + two.stats().committed_bytes, PAGE);
+    Ok(())
+}

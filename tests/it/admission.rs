@@ -158,6 +158,49 @@ fn a_growth_counts_what_its_buffer_has_against_its_share() -> Result<()> {
 }
 
 #[test]
+fn a_request_beyond_its_share_or_the_budget_is_told_its_whole_size() -> Result<()> {
+    let bytes = |pages| format!("{} bytes", pages * PAGE);
+    let blocks = pages(4).member(Member::fixed(PAGE, 256, 4)).headroom(PAGE, 1).build()?;
+    assert_error(blocks.queue()?.alloc_many(at_once(PAGE), 4), ErrorKind::TooLarge, &bytes(4));
+
+    let queue = pages(2).build()?.queue()?;
+    let mut buffer = queue.alloc_growable(8 * PAGE)?;
+    queue.resize(&mut buffer, PAGE)?;
+    assert_error(queue.resize(&mut buffer, 3 * PAGE), ErrorKind::TooLarge, &bytes(3));
+    Ok(())
+}
+
+#[test]
+fn a_request_beyond_its_share_does_not_wait_for_its_turn_to_hear_so() -> Result<()> {
+    let pool = pages(3).member(Member::fixed(PAGE, 256, 3)).headroom(PAGE, 1).build()?;
+    let [queue] = queues(&pool);
+    let held = pool.allocate(Request::new(PAGE).priority(1), ANYONE)?;
+    thread::scope(|threads| {
+        let all = || queue.alloc_many(Request::new(PAGE).priority(1), 3).map(drop);
+        let ahead = Blocked::start(threads, &pool, all);
+        assert_error(queue.alloc_many(at_once(PAGE), 3), ErrorKind::TooLarge, "less the headroom");
+        drop(held);
+        ahead.woken()
+    })
+}
+
+#[test]
+fn the_callback_is_not_asked_for_room_by_a_request_that_only_waits_its_turn() -> Result<()> {
+    let calls = Arc::new(Mutex::new(Vec::new()));
+    let sizes = calls.clone();
+    let note = move |shortage: &fencepool::Shortage| sizes.lock().unwrap().push(shortage.size);
+    let pool = pages(2).fair(true).on_pressure(note).build()?;
+    let held = pool.allocate(PAGE, ANYONE)?;
+    thread::scope(|threads| {
+        let ahead = Blocked::start(threads, &pool, || pool.allocate(2 * PAGE, ANYONE).map(drop));
+        assert_error(pool.allocate(at_once(PAGE), ANYONE), ErrorKind::TimedOut, "in line behind");
+        assert!(!calls.lock().unwrap().contains(&PAGE));
+        drop(held);
+        ahead.woken()
+    })
+}
+
+#[test]
 fn headroom_that_cannot_work_is_refused() {
     let unbounded = builder(&Sim::new()).headroom(PAGE, 1);
     assert_error(unbounded.build(), ErrorKind::Invalid, "give the pool a budget");

@@ -378,3 +378,35 @@ mod with_real_bytes {
         })
     }
 }
+
+#[test]
+fn a_sleep_and_a_wake_count_their_pages_and_a_wake_reports_the_drivers_error() -> Result<()> {
+    let sim = awaited();
+    let pool = pool(&sim, 8 * PAGE);
+    let [a] = queues(&pool);
+    let _live = a.alloc(3 * PAGE)?;
+    let counts = || [pool.stats().commits, pool.stats().decommits];
+    pool.sleep(Contents::Discard, patience())?;
+    assert_eq!(counts(), [3, 3]);
+    pool.wake(patience())?;
+    assert_eq!(counts(), [6, 3]);
+
+    pool.sleep(Contents::Discard, patience())?;
+    sim.set_fault(|_| Some(unplugged()));
+    assert_error(pool.wake(Deadline::NOW), ErrorKind::Failed, "unplugged");
+    sim.set_fault(|_| None);
+    Ok(())
+}
+
+#[test]
+fn a_wake_that_the_driver_stops_part_way_counts_what_it_gives_back() -> Result<()> {
+    let sim = awaited();
+    let pool = pool(&sim, 8 * PAGE);
+    let [a] = queues(&pool);
+    let _live = a.alloc(3 * PAGE)?;
+    pool.sleep(Contents::Discard, patience())?;
+    sim.set_fault(|call| matches!(call, Call::Restore { .. }).then(unplugged));
+    assert_error(pool.wake(patience()), ErrorKind::Failed, "unplugged");
+    assert_eq!([pool.stats().commits, pool.stats().decommits], [6, 6]);
+    Ok(())
+}

@@ -60,3 +60,13 @@ fn no_queue_moves_if_the_shards_are_set_or_the_budget_has_no_room_for_another() 
         assert_eq!(crowd.meet(COLLISIONS, 2), 0);
     }
 }
+
+#[test]
+fn each_move_leads_to_the_next_shard_and_in_the_end_back_to_the_first() {
+    let crowd = Crowd::new(|builder| builder);
+    let route = crowd.pool.core.routes.first();
+    for moves in 0..2 * route.lanes {
+        let shard = route.shard(Lane { number: 0, moves }, 1 << 20);
+        assert!(std::ptr::eq(shard, &route.shards[(moves % route.lanes) as usize]), "{moves}");
+    }
+}
