@@ -69,6 +69,20 @@ fn pages_move_when_the_device_is_full() -> Result<()> {
 }
 
 #[test]
+fn more_pages_move_if_the_device_has_less_room_than_the_budget() -> Result<()> {
+    for elsewhere in [0, 10 * PAGE] {
+        let sim = Sim::new();
+        sim.set_capacity(7 * PAGE + elsewhere);
+        let neighbour = pool(&sim, u64::MAX);
+        let _held = neighbour.allocate(elsewhere, ANYONE)?;
+        let [a, b] = queues(&pool(&sim, 8 * PAGE));
+        let _kept = with_gaps(&a)?;
+        b.alloc(at_once(3 * PAGE))?;
+    }
+    Ok(())
+}
+
+#[test]
 fn an_old_place_is_unmapped_only_once_its_work_has_completed() -> Result<()> {
     let sim = Sim::new();
     let pool = pool(&sim, 6 * PAGE);

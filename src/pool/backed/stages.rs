@@ -276,38 +276,48 @@ impl<'pool> Attempt<'pool, '_> {
         Ok(())
     }
 
+    /// What the budget or the driver, whichever denied it last, may still let it commit.
+    fn room_to_grow(&self, ledger: &Ledger) -> Option<u64> {
+        match self.denial.as_ref()?.0 {
+            Lack::Budget(_) => Some(ledger.headroom()),
+            Lack::Driver(_) => {
+                let spare = self.target.shard.backing.spare_capacity(ledger);
+                Some(spare.filter(|&room| room < self.target.commit).unwrap_or(0))
+            }
+            _ => None,
+        }
+    }
+
     /// Gathers free pages from wherever they lie: those that need no wait, or else any that it may
     /// wait for on the device.
     fn move_pages(&mut self) -> Stage<'pool> {
+        if !matches!(self.denial, Some((Lack::Budget(_) | Lack::Driver(_), _))) {
+            return Ok(());
+        }
         let (shard, denial) = (self.target.shard, self.denial.clone());
-        let Some((lack @ (Lack::Budget(_) | Lack::Driver(_)), _)) = denial else { return Ok(()) };
         let waiting = self.request.allows_wait().then(|| self.reach.waiting());
         self.with_ledger(|this, ledger| {
             for reach in [this.reach].into_iter().chain(waiting) {
-                // The other shards' idle memory counts, since making room gives it back.
-                let others = this.core.shards().filter(|&other| !std::ptr::eq(other, shard));
-                let spare =
-                    others.map(|it| it.allocator().spare(&it.backing, &(0..0), this.target.commit));
-                let room = match lack {
-                    Lack::Budget(_) => ledger.headroom(),
-                    _ => shard
-                        .backing
-                        .spare_capacity(ledger)
-                        .filter(|&room| room < this.target.commit)
-                        .unwrap_or(0),
-                };
-                let demand = this.target.demand(Some(reach), Effort::Usual);
-                let moved =
-                    shard.allocator().make_way(&shard.backing, &demand, room + spare.sum::<u64>());
-                match moved {
-                    Ok(false) => continue,
-                    Err(Denial::Failed(error)) => return Err(error.into()),
-                    // It has hidden pages for a while, but another try would only do so again.
-                    Err(Denial::Lack(_)) => break,
-                    Ok(true) => this.core.notification.signal(),
+                // The driver may then refuse what the budget had room for, so that more has to move.
+                let mut tried = u64::MAX;
+                while let Some(room) = this.room_to_grow(ledger).filter(|&room| room < tried) {
+                    tried = room;
+                    // The other shards' idle memory counts, since making room gives it back.
+                    let others = this.core.shards().filter(|&other| !std::ptr::eq(other, shard));
+                    let spare = others
+                        .map(|it| it.allocator().spare(&it.backing, &(0..0), this.target.commit));
+                    let (room, demand) =
+                        (room + spare.sum::<u64>(), this.target.demand(Some(reach), Effort::Usual));
+                    match shard.allocator().make_way(&shard.backing, &demand, room) {
+                        Ok(false) => break,
+                        Err(Denial::Failed(error)) => return Err(error.into()),
+                        // It has hidden pages for a while, but another try would only do so again.
+                        Err(Denial::Lack(_)) => return Ok(()),
+                        Ok(true) => this.core.notification.signal(),
+                    }
+                    this.commit_making_room(ledger, reach)?;
+                    this.commit(ledger, reach, Effort::Thorough)?;
                 }
-                this.commit_making_room(ledger, reach)?;
-                this.commit(ledger, reach, Effort::Thorough)?;
             }
             Ok(())
         })?;
