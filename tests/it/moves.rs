@@ -83,6 +83,17 @@ fn more_pages_move_if_the_device_has_less_room_than_the_budget() -> Result<()> {
 }
 
 #[test]
+fn pages_move_for_the_device_though_the_budget_needs_none_to() -> Result<()> {
+    let sim = Sim::new();
+    sim.set_capacity(7 * PAGE);
+    let [a, b] = queues(&pool(&sim, 8 * PAGE));
+    let mut kept = with_gaps(&a)?;
+    // Two pending pages are then on top, and the budget has room for two more beside them.
+    kept.pop();
+    b.alloc(at_once(4 * PAGE)).map(drop)
+}
+
+#[test]
 fn an_old_place_is_unmapped_only_once_its_work_has_completed() -> Result<()> {
     let sim = Sim::new();
     let pool = pool(&sim, 6 * PAGE);

@@ -309,6 +309,8 @@ impl<'pool> Attempt<'pool, '_> {
                     let (room, demand) =
                         (room + spare.sum::<u64>(), this.target.demand(Some(reach), Effort::Usual));
                     match shard.allocator().make_way(&shard.backing, &demand, room) {
+                        // Only a commit tells whether the driver has what the budget allows.
+                        Ok(false) if matches!(this.denial, Some((Lack::Budget(_), _))) => {}
                         Ok(false) => break,
                         Err(Denial::Failed(error)) => return Err(error.into()),
                         // It has hidden pages for a while, but another try would only do so again.
