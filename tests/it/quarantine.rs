@@ -153,3 +153,17 @@ fn an_aligned_request_waits_for_a_healthy_slab_though_no_new_one_fits() -> Resul
     assert_eq!(healthy.alloc(aligned)?.address() % (4 * MIB), 0);
     Ok(())
 }
+
+#[test]
+fn a_request_sees_the_quarantine_of_a_member_that_nothing_has_looked_at_since() -> Result<()> {
+    let sim = Sim::new();
+    let members = builder(&sim).member(Member::heap().sizes(..=PAGE)).member(Member::direct());
+    let pool = members.budget(2 * PAGE).build()?;
+    let [doomed] = queues(&pool);
+    drop(doomed.alloc(PAGE)?);
+    assert_eq!(pool.stats().pending_bytes, PAGE);
+    lose(&sim, &doomed, []);
+    let request = Request::new(2 * PAGE).growth(false);
+    assert_error(pool.acquire(request, ANYONE), ErrorKind::Quarantined, "quarantined");
+    Ok(())
+}

@@ -269,7 +269,11 @@ impl Allocator for Heap {
     }
 
     fn pinned(&self, backing: &Backing) -> Pinned {
-        let (bytes, slabs) = self.with(&Table, |ranges| ranges.pinned(backing.page));
+        let (bytes, slabs) = self.with(&Table, |ranges| {
+            // The request may be for another shard, and so not have searched this one.
+            ranges.harvest(&Table);
+            ranges.pinned(backing.page)
+        });
         Pinned { bytes, slabs }
     }
 
