@@ -1,18 +1,11 @@
 //! Which of several places a search chooses, and how far it looks. Sizes and places are in units.
 
 use super::super::{Search, Work};
-use super::rig::{BASE, Rig, UNIT, at, units};
-use crate::timeline::{Frontier, Point, Reach};
+use super::rig::{BASE, Rig, UNIT, WALL, at, idle, units};
+use crate::timeline::{Frontier, Reach};
 use crate::tuning::LARGE;
 
-type Piece<'a> = (u64, Option<&'a [Point]>);
-
-const WALL: Piece<'_> = (1, None);
 const LARGE_UNITS: u64 = LARGE / UNIT;
-
-fn idle(size: u64) -> Piece<'static> {
-    (size, Some(&[]))
-}
 
 /// Where a request goes that has no time for more than a glance.
 fn glance(rig: &mut Rig, size: u64) -> Option<u64> {

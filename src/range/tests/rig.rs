@@ -97,6 +97,15 @@ pub fn units(count: u64) -> Want {
     Want { size: count * UNIT, alignment: UNIT }
 }
 
+/// A size, and the frontier that it is freed at, if it is.
+pub type Piece<'a> = (u64, Option<&'a [Point]>);
+
+pub const WALL: Piece<'_> = (1, None);
+
+pub fn idle(size: u64) -> Piece<'static> {
+    (size, Some(&[]))
+}
+
 pub struct Rig {
     pub ranges: Ranges<Plain>,
     pub progress: Rc<[Completed; Timeline::OWN as usize]>,
@@ -147,7 +156,7 @@ impl Rig {
     }
 
     /// Fills a slab with these sizes in order, and then frees each that has a frontier.
-    pub fn laid_out(queues: u32, pieces: &[(u64, Option<&[Point]>)]) -> Self {
+    pub fn laid_out(queues: u32, pieces: &[Piece<'_>]) -> Self {
         let mut rig = Self::new(pieces.iter().map(|piece| piece.0).sum(), queues);
         let taken: Vec<_> = pieces.iter().map(|it| rig.take(units(it.0), &[]).unwrap()).collect();
         for (claim, (_, death)) in taken.iter().zip(pieces) {

@@ -2,16 +2,8 @@
 
 use super::super::node::{NIL, RING, State};
 use super::super::{Cursor, LARGEST, Node, Search, Want, Work};
-use super::rig::{BASE, Rig, UNIT, at, units};
+use super::rig::{BASE, Rig, UNIT, WALL, at, idle, units};
 use crate::timeline::{Frontier, Point, Reach, Timeline};
-
-type Piece<'a> = (u64, Option<&'a [Point]>);
-
-const WALL: Piece<'_> = (1, None);
-
-fn idle(size: u64) -> Piece<'static> {
-    (size, Some(&[]))
-}
 
 fn capped(rig: &mut Rig, want: Want, known: &[Point], from: Option<Cursor>) -> Search {
     let known: Frontier = known.iter().copied().collect();
