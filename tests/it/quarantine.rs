@@ -167,3 +167,22 @@ fn a_request_sees_the_quarantine_of_a_member_that_nothing_has_looked_at_since() 
     assert_error(pool.acquire(request, ANYONE), ErrorKind::Quarantined, "quarantined");
     Ok(())
 }
+
+#[test]
+fn work_ahead_of_a_wait_for_a_failed_stream_completes_and_work_behind_it_is_lost() -> Result<()> {
+    let sim = Sim::new();
+    let pool = pool(&sim, 2 * PAGE);
+    let [queue, doomed] = queues(&pool);
+    let (early, late) = (queue.alloc(PAGE)?, queue.alloc(PAGE)?);
+    drop(early);
+    let ahead = queue.record()?;
+    queue.wait(&doomed.record()?)?;
+    drop(late);
+    let behind = queue.record()?;
+    sim.fail(doomed.stream(), unplugged());
+    sim.complete(queue.stream());
+    assert!(ahead.is_complete()?);
+    assert_error(behind.is_complete(), ErrorKind::Failed, "unplugged");
+    assert_room(&pool, PAGE, PAGE);
+    Ok(())
+}

@@ -51,11 +51,15 @@ impl Work {
         place.holds.iter().any(|hold| self.holds.contains_key(hold))
     }
 
-    /// Completes the work up to `place` if it can run, and returns whether it has completed.
+    /// Runs the work up to `place`, and returns false if a hold is in the way. A failed stream stays
+    /// behind, so what waits for it still fails, while the work ahead of that wait completes.
     fn finish(&mut self, place: &Place) -> bool {
-        let can_run = !self.is_held(place) && !matches!(self.outcome(place), Some(Err(_)));
+        let can_run = !self.is_held(place);
         for (&at, &count) in place.clock.iter().filter(|_| can_run) {
-            self.lanes[at].done = self.lanes[at].done.max(count);
+            let lane = &mut self.lanes[at];
+            if lane.error.is_none() {
+                lane.done = lane.done.max(count);
+            }
         }
         can_run
     }
