@@ -48,7 +48,7 @@ impl<'m, P: Platform> Fixed<'m, P> {
     /// [`fixed_metadata_size`].
     pub fn new(arena: Arena, block_size: u64, metadata: &'m mut [MaybeUninit<u8>]) -> Result<Self> {
         let count = count_blocks(arena, block_size).map_err(Error::invalid)?;
-        let on_the_next = |at| Block::on((at + 1 < count).then_some(at as u32 + 1));
+        let on_the_next = |at| Block::on((at + 1 < count).then_some(at as u32 + 1), Epochs::new());
         Ok(Self::over(arena, block_size, Metadata(metadata).array(count, on_the_next)?))
     }
 

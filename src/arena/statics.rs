@@ -95,9 +95,9 @@ impl<const BLOCKS: usize> FixedMetadata<BLOCKS> {
     }
 
     pub const fn new() -> Self {
-        let (mut blocks, mut at) = ([const { Block::on(None) }; BLOCKS], 1);
+        let (mut blocks, mut at) = ([const { Block::on(None, Epochs::new()) }; BLOCKS], 1);
         while at < BLOCKS {
-            blocks[at - 1] = Block::on(Some(at as u32));
+            blocks[at - 1] = Block::on(Some(at as u32), Epochs::new());
             at += 1;
         }
         Self(blocks)

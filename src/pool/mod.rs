@@ -13,6 +13,8 @@ mod stats;
 #[cfg(feature = "std")]
 pub use backed::*;
 pub use death::{Death, Flat};
+#[cfg(feature = "std")]
+use fixed::Points;
 #[cfg(loom)]
 pub use fixed::shelving;
 pub use fixed::{Block, Epochs, Fixed, Taken, check_block, check_count};

@@ -2,7 +2,8 @@
 
 use fencepool::backend::Slab;
 use fencepool::internals::shim::execution::check_drops;
-use fencepool::{Member, Pool, Properties, Queue};
+use fencepool::internals::{Block, Points};
+use fencepool::{Frontier, Member, Pool, Properties, Queue, arena};
 
 use crate::device::{Rig, UNIT, at_once, slabs};
 use crate::harness::{Model, both, ideal_locks, model, reach};
@@ -10,6 +11,7 @@ use crate::harness::{Model, both, ideal_locks, model, reach};
 pub const MODELS: &[Model] = &[
     model!(steady_paths_on_a_heap).reaches(&["backed off"]),
     model!(steady_paths_on_a_fixed_pool).reaches(&["lost a race"]),
+    model!(a_wide_frontier_is_read_while_its_block_changes_hands).reaches(&["old", "none", "new"]),
     model!(steady_alloc_against_another_queue).preemptions(5).reaches(&["its own", "the other's"]),
     model!(closing_an_epoch_against_a_free).reaches(&["inherited", "waited"]),
     model!(closing_an_epoch_against_a_wait_for_it),
@@ -38,6 +40,22 @@ fn steady_paths(member: Member) {
     let held = rig.alloc(&queue, UNIT).unwrap();
     drop(both(|| rig.alloc(&queue, at_once(1)).unwrap(), || held.release()));
     rig.finish(&pool);
+}
+
+/// One thread takes a block and releases it again, while another asks what it waits for.
+fn a_wide_frontier_is_read_while_its_block_changes_hands() {
+    let death =
+        |epoch| Frontier::from_iter((0..3).map(|it| arena::timeline(it).unwrap().at(epoch)));
+    let block = Block::<Points>::default();
+    // SAFETY: a new block is its maker's.
+    unsafe { block.put_more(death(1)) };
+    // SAFETY: only this thread acts as the owner.
+    let change_hands = || unsafe {
+        assert_eq!(block.take_death(), death(1));
+        block.put_more(death(2));
+    };
+    let ((), seen) = both(change_hands, || block.find_wide(|_| true));
+    reach(["none", "old", "new"][seen.map_or(0, |point| point.epoch() as usize)]);
 }
 
 fn steady_paths_on_a_heap() {

@@ -15,7 +15,7 @@ use super::route::{Route, Routes};
 use super::shard::Kind;
 use super::{Core, DeviceState, Door, METERED, Member, Pool, Shard, SlabPolicy};
 use crate::backend::Memory;
-use crate::pool::{Block, LARGEST_ALIGNMENT, check_alignment, check_count};
+use crate::pool::{Block, LARGEST_ALIGNMENT, Points, check_alignment, check_count};
 use crate::range::{LARGEST, Want};
 use crate::sync::shim::{AtomicBool, AtomicU32, AtomicU64};
 use crate::sync::{Notification, Os, Pins};
@@ -280,7 +280,7 @@ fn checked(policy: SlabPolicy) -> Result<SlabPolicy> {
 }
 
 /// A fixed pool's metadata, and the distance between its blocks.
-fn blocks(size: u64, alignment: u64, count: u64) -> Result<(Box<[Block]>, u64)> {
+fn blocks(size: u64, alignment: u64, count: u64) -> Result<(Box<[Block<Points>]>, u64)> {
     check_alignment(alignment)?;
     check_count(count).map_err(Error::invalid)?;
     let stride = size.checked_next_multiple_of(alignment.max(GRANULE));

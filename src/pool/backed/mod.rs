@@ -23,7 +23,7 @@
 //!    until the driver has answered (promise 3). A request takes it only after it has found no room.
 //! 2. The recorder, or a queue's epochs. Those are held across calls to that queue's stream.
 //! 3. One heap, never across a driver call. A release only tries for it (promise 6).
-//! 4. One of a queue's known frontier, the line, the meter, the door, and a backing's roll and then
+//! 4. One of a queue's known frontier, the line, the meter, the door, a block's frontier, and a backing's roll and then
 //!    its slabs.
 //! 5. A timeline's slot.
 
@@ -84,7 +84,7 @@ use crate::range::Pending;
 use crate::sync::shim::Ordering::Relaxed;
 use crate::sync::shim::{AtomicU32, Mutex};
 use crate::sync::{Notification, Os, Pins};
-use crate::timeline::{Table, Tally};
+use crate::timeline::{Frontier, Point, Progress, Table, Tally};
 use crate::{Error, ErrorKind, Properties, Request, Result};
 
 // A pool's state is the lowest priority that may take the fast path. Its low byte is the lowest that
@@ -171,13 +171,24 @@ impl Core {
 
     /// Has the notification signalled when any of these points completes or fails.
     fn arm(&self, pending: &[Pending]) {
-        for Pending { next, .. } in pending {
-            let Some(slot) = Table::slot(next.timeline()) else { continue };
-            slot.watch(next.epoch(), &self.notification);
-            if let Some(driver) = slot.driver() {
-                driver.arm(next.epoch(), &self.tally);
-            }
+        pending.iter().for_each(|it| self.arm_at(it.next));
+    }
+
+    fn arm_at(&self, point: Point) {
+        let Some(slot) = Table::slot(point.timeline()) else { return };
+        slot.watch(point.epoch(), &self.notification);
+        if let Some(driver) = slot.driver() {
+            driver.arm(point.epoch(), &self.tally);
         }
+    }
+
+    /// Has it signalled when a failure quarantines memory that [`pending`](Self::pending) does not
+    /// show. A caller that then counts the quarantine misses none (promise 7).
+    fn arm_unreported(&self) {
+        let mut points = Frontier::new();
+        self.shards().for_each(|shard| shard.allocator().unreported(&mut points));
+        let under_way = |at: &&Point| !Table.is_complete(**at) && !Table.has_failed(at.timeline());
+        points.points().iter().filter(under_way).for_each(|&point| self.arm_at(point));
     }
 
     /// What each member obtains its slabs or pages from.

@@ -186,6 +186,7 @@ impl<'pool> Attempt<'pool, '_> {
         self.close_every_epoch()?;
         self.grow_after_a_trim()?;
         self.grow_another_shard()?;
+        self.core.arm_unreported();
         Ok(self.check_quarantine()?)
     }
 

@@ -4,7 +4,6 @@
 //! reader trusts what it read only if the stack's head has not changed since.
 
 use super::wide::Wide;
-use crate::pool::death::Death;
 use crate::sync::TaggedStack;
 use crate::sync::shim::Ordering::{Acquire, Relaxed, Release};
 use crate::sync::shim::{AtomicBool, AtomicU32, AtomicU64, const_fn, repeat};
@@ -55,11 +54,11 @@ impl Watch {
 }
 
 #[repr(C)]
-pub struct Block<W: Wide = Death> {
+pub struct Block<W: Wide> {
     /// In a backed pool it has cache lines of its own, since neighbours belong to different threads.
     _alignment: [W::Alignment; 0],
     pub link: AtomicU32,
-    /// Whether `more` is in use, so that the watch leaves points out.
+    /// Whether `more` is in use, so that the watch leaves points out. It falls only while that is held.
     wide: AtomicBool,
     key: AtomicU64,
     epochs: [AtomicU64; 2],
@@ -88,7 +87,7 @@ fn peek(cell: &AtomicU64) -> u64 {
 impl<W: Wide> Block<W> {
     const_fn! {
         /// A block of fresh memory that lies on the block `below`.
-        pub fn on(below: Option<u32>) -> Self {
+        pub fn on(below: Option<u32>, more: W) -> Self {
             Self {
                 _alignment: [],
                 link: TaggedStack::link(below),
@@ -98,10 +97,7 @@ impl<W: Wide> Block<W> {
                 floor: repeat!(AtomicU64::new(0)),
                 turns: AtomicU64::new(0),
                 committed_at: AtomicU64::new(0),
-                #[cfg(not(loom))]
-                more: W::EMPTY,
-                #[cfg(loom)]
-                more: W::default(),
+                more,
             }
         }
     }
@@ -157,34 +153,30 @@ impl<W: Wide> Block<W> {
         self.wide.load(Relaxed)
     }
 
-    /// Whether any point of the death frontier is `wanted`. `None` if that rests on points which
-    /// only the owner can read.
-    fn any(&self, wanted: impl Fn(Point) -> bool) -> Option<bool> {
-        match self.watch().points().any(&wanted) {
-            false if self.is_wide() => Some(self.more.shown()?.any(wanted)),
-            found => Some(found),
-        }
+    /// A point of the death frontier, if that has more points than the watch.
+    pub fn find_wide(&self, wanted: impl FnMut(&Point) -> bool) -> Option<Point> {
+        let _held = self.is_wide().then(|| self.more.hold())?;
+        // Acquire: pairs with `put_more`.
+        // SAFETY: it is held, and the flag is up.
+        self.wide.load(Acquire).then(|| unsafe { self.more.find(wanted) })?
     }
 
-    /// Whether it is known to wait for a point that will never complete.
+    fn any(&self, wanted: impl Fn(&Point) -> bool) -> bool {
+        self.watch().points().find(&wanted).or_else(|| self.find_wide(wanted)).is_some()
+    }
+
+    /// Whether it waits for a point that will never complete.
     pub fn is_lost(&self, progress: &impl Progress) -> bool {
-        self.any(|point| progress.is_lost(point)) == Some(true)
+        self.any(|&point| progress.is_lost(point))
     }
 
-    /// Whether it is known to wait for nothing.
     pub fn is_idle(&self, progress: &impl Progress) -> bool {
-        self.any(|point| !progress.is_complete(point)) == Some(false)
+        !self.any(|&point| !progress.is_complete(point))
     }
 
     /// A point out of reach that the watch left out.
-    ///
-    /// # Safety
-    ///
-    /// The caller owns the block.
-    pub unsafe fn blocker(&self, reach: &impl Fn(Timeline) -> u64) -> Option<Point> {
-        let beyond = |point: &Point| point.epoch() > reach(point.timeline());
-        // SAFETY: the caller owns the block.
-        self.is_wide().then(|| unsafe { self.more.find(beyond) })?
+    pub fn blocker(&self, reach: &impl Fn(Timeline) -> u64) -> Option<Point> {
+        self.find_wide(|point| point.epoch() > reach(point.timeline()))
     }
 
     /// Keeps a death frontier that has more points than a watch.
@@ -193,9 +185,10 @@ impl<W: Wide> Block<W> {
     ///
     /// The caller owns the block.
     pub unsafe fn put_more(&self, death: Frontier) {
-        self.wide.store(true, Relaxed);
-        // SAFETY: the caller owns the block.
+        // SAFETY: the caller owns the block, and the flag fell when that was handed out.
         unsafe { self.more.put(death) };
+        // Release: pairs with `find_wide`.
+        self.wide.store(true, Release);
     }
 
     /// Takes the death frontier out.
@@ -207,14 +200,15 @@ impl<W: Wide> Block<W> {
         if !self.is_wide() {
             return self.watch().points().collect();
         }
+        let _held = self.more.hold();
         self.wide.store(false, Relaxed);
-        // SAFETY: the caller owns the block.
+        // SAFETY: the caller owns the block, and `more` is held.
         unsafe { self.more.take() }
     }
 }
 
-impl Default for Block {
+impl<W: Wide + Default> Default for Block<W> {
     fn default() -> Self {
-        Self::on(None)
+        Self::on(None, W::default())
     }
 }

@@ -80,7 +80,7 @@ impl<W: Wide + 'static, B: Deref<Target = [Block<W>]>> Fixed<B> {
             if worth_a_pop && stack.try_pop(top, &block.link) {
                 if !usable {
                     self.push(other, index, block, watch);
-                } else if let Some(blocker) = Self::blocker(block, digger.reach) {
+                } else if let Some(blocker) = block.blocker(digger.reach) {
                     self.shelve(index, block, Watch([blocker, watch.0[0]]));
                 } else {
                     TaggedStack::chain(&block.link, None);

@@ -17,25 +17,32 @@ pub use block::Block;
 use block::{Key, Watch};
 use shelves::{Shelf, Shelves};
 pub use wide::Epochs;
+#[cfg(feature = "std")]
+pub use wide::Points;
 use wide::Wide;
 
 use super::stats::Survey;
 use crate::range::{Claim, Pending, Totals};
 use crate::sync::TaggedStack;
-use crate::sync::shim::const_fn;
+use crate::sync::shim::Ordering::Relaxed;
+use crate::sync::shim::{AtomicBool, const_fn};
 use crate::timeline::{Frontier, Point, Progress, Timeline};
 use crate::{Error, Notification, Platform, Request, Result};
 
 /// For the models.
 #[cfg(loom)]
 pub mod shelving {
-    pub use super::block::Key;
+    pub use super::block::{Block, Key};
     pub use super::shelves::Shelves;
+    #[cfg(feature = "std")]
+    pub use super::wide::Points;
 }
 
 pub struct Fixed<B> {
     blocks: B,
     shelves: Shelves,
+    /// Some block has been released with more points than a watch.
+    has_had_wide: AtomicBool,
 }
 
 /// Blocks that a search has popped, chained by their links.
@@ -65,13 +72,13 @@ pub fn check_block(request: &Request, size: u64, alignment: u64) -> Result<()> {
 impl<W: Wide + 'static, B: Deref<Target = [Block<W>]>> Fixed<B> {
     /// The caller owns every block, until it calls [`stock`](Self::stock).
     pub fn new(blocks: B) -> Self {
-        Self { blocks, shelves: Shelves::new(None) }
+        Self { blocks, shelves: Shelves::new(None), has_had_wide: AtomicBool::new(false) }
     }
 
     const_fn! {
         /// Every block is free, and lies on the next.
         pub fn stocked(blocks: B) -> Self {
-            Self { blocks, shelves: Shelves::new(Some(0)) }
+            Self { blocks, shelves: Shelves::new(Some(0)), has_had_wide: AtomicBool::new(false) }
         }
     }
 
@@ -114,6 +121,7 @@ impl<W: Wide + 'static, B: Deref<Target = [Block<W>]>> Fixed<B> {
             [first, second, ..] => {
                 // SAFETY: the caller owns the block.
                 unsafe { block.put_more(death) };
+                self.has_had_wide.store(true, Relaxed);
                 Watch([first, second])
             }
         };
@@ -275,7 +283,7 @@ impl<W: Wide + 'static, B: Deref<Target = [Block<W>]>> Fixed<B> {
                 if !usable {
                     cover -= 1;
                     self.push(other, index, block, watch);
-                } else if let Some(blocker) = Self::blocker(block, reach) {
+                } else if let Some(blocker) = block.blocker(reach) {
                     self.shelve(index, block, Watch([blocker, watch.0[0]]));
                 } else {
                     return Some((index, block));
@@ -283,12 +291,6 @@ impl<W: Wide + 'static, B: Deref<Target = [Block<W>]>> Fixed<B> {
                 *moved = true;
             }
         }
-    }
-
-    /// A point out of reach that the watch of a popped block left out.
-    fn blocker(block: &Block<W>, reach: &impl Fn(Timeline) -> u64) -> Option<Point> {
-        // SAFETY: the caller popped the block.
-        unsafe { block.blocker(reach) }
     }
 
     /// Visits the blocks of a stack from the top, each with its depth, its watch and the earliest
@@ -395,17 +397,34 @@ impl<W: Wide + 'static, B: Deref<Target = [Block<W>]>> Fixed<B> {
         }
     }
 
+    /// Whether a block on this shelf may wait for a timeline that its watch leaves out.
+    fn may_hide(&self, shelf: &Shelf) -> bool {
+        self.has_had_wide.load(Relaxed)
+            && !core::ptr::eq(shelf, &self.shelves.idle.0)
+            && shelf.key().at([0; 2]).points().count() != 1
+    }
+
+    /// What the wide blocks wait for. It reads each block that waits for two timelines or more.
+    #[cfg(feature = "std")]
+    pub fn wide_points(&self, mut visit: impl FnMut(Point)) {
+        for (shelf, stack) in self.stacks().filter(|&(shelf, _)| self.may_hide(shelf)) {
+            self.walk::<()>(shelf, stack, |_, block, _, _| {
+                block.find_wide(|&point| (visit(point), false).1);
+                ControlFlow::Continue(())
+            });
+        }
+    }
+
     /// The blocks that failed timelines may still touch. A request is refused for good on this
     /// count, so it must never be too high.
     pub fn quarantined(&self, progress: &impl Progress) -> u32 {
-        // A block's shelf names only the timelines that it watches.
-        let may_hide = (0..W::SHOWS).any(|id| progress.has_failed(Timeline(id)));
         let healthy = |key: Key| {
             key != Key::IDLE
                 && key.at([0; 2]).points().all(|at| !progress.has_failed(at.timeline()))
         };
         let idle: *const Shelf = &self.shelves.idle.0;
-        let is_suspect = |at: &Shelf| !core::ptr::eq(at, idle) && (may_hide || !healthy(at.key()));
+        let is_suspect =
+            |at: &Shelf| !core::ptr::eq(at, idle) && (self.may_hide(at) || !healthy(at.key()));
         let suspect = || self.stacks().filter(|&(shelf, _)| is_suspect(shelf));
         loop {
             let (mut total, mut pops) = (0, 0);

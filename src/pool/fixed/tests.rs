@@ -5,7 +5,7 @@ use std::ptr;
 
 use super::block::Key;
 use super::shelves::{SHELVES, Shelves, first_probe};
-use super::{Block, Fixed};
+use super::{Block, Fixed, Points};
 use crate::range::Work;
 use crate::timeline::{Completed, Frontier, Progress, Timeline};
 use crate::{Deadline, Notification, Os};
@@ -21,7 +21,7 @@ impl Progress for Busy {
 }
 
 /// Block `n` is released at the timeline and epoch that `death` gives it, in order.
-fn released(count: u32, death: impl Fn(u32) -> (u32, u64)) -> Fixed<Vec<Block>> {
+fn released(count: u32, death: impl Fn(u32) -> (u32, u64)) -> Fixed<Vec<Block<Points>>> {
     let pool = Fixed::new(Vec::from_iter((0..count).map(|_| Block::default())));
     for (index, (timeline, epoch)) in (0..count).map(death).enumerate() {
         // SAFETY: a new pool's blocks are its caller's.
@@ -96,7 +96,7 @@ fn blocks_that_find_the_table_full_are_still_waited_for_and_found() {
 }
 
 /// The block that a capped search gets at epoch 5, if `meanwhile` runs just after it has read a top.
-fn capped_against(pool: &Fixed<Vec<Block>>, meanwhile: impl FnOnce()) -> Option<u32> {
+fn capped_against(pool: &Fixed<Vec<Block<Points>>>, meanwhile: impl FnOnce()) -> Option<u32> {
     let meanwhile = Cell::new(Some(meanwhile));
     let reach = |_| (meanwhile.take().map(|run| run()), 5).1;
     let taken = pool.take_capped(&reach, None, Work(2), &Notification::<Os>::new());
@@ -121,7 +121,7 @@ fn a_capped_search_looks_again_if_a_release_covers_a_top_that_is_out_of_reach() 
 
 #[test]
 fn a_block_whose_watched_points_complete_after_a_sift_brings_another_try() {
-    let (pool, progress) = (Fixed::new(vec![Block::default()]), Busy::default());
+    let (pool, progress) = (Fixed::new(vec![Block::<Points>::default()]), Busy::default());
     let death = [Timeline(0).at(1), Timeline(1).at(1), Timeline(2).at(2)];
     // SAFETY: a new pool's blocks are its caller's.
     unsafe { pool.release(0, Frontier::from_iter(death)) };

@@ -57,10 +57,7 @@ impl World<'_> {
             stats.quarantined_bytes <= doubtful || self.merged,
             "only {doubtful} bytes are in doubt: {stats:?}"
         );
-        // A block that waits for more than two timelines counts as pending until it is taken.
-        let has_blocks = matches!(self.setup.shape, Shape::Fixed | Shape::Set);
-        let is_wide = has_blocks && self.device.oracle.clocks.len() > 2;
-        let exact = self.settled && !self.is_troubled() && !is_wide;
+        let exact = self.settled && !self.is_troubled();
         assert!(!exact || stats.pending_bytes == 0, "{stats:?}");
         stats
     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::super::backing::Backing;
 use super::super::budget::Ledger;
 use super::{Allocator, Demand, Growth, Pinned};
-use crate::pool::{self, Block, Lookup, Survey};
+use crate::pool::{self, Block, Lookup, Points, Survey};
 use crate::range::{Claim, Pending, Search, Want};
 use crate::sync::shim::Ordering::{Acquire, Relaxed, Release};
 use crate::sync::shim::{AtomicBool, AtomicU32, AtomicU64, fence};
@@ -16,7 +16,7 @@ use crate::tuning::BLOCKS_COUNTED;
 use crate::{Error, Result};
 
 pub struct Fixed {
-    pub blocks: pool::Fixed<Box<[Block]>>,
+    pub blocks: pool::Fixed<Box<[Block<Points>]>>,
     /// The distance between blocks, and their alignment.
     pub block: Want,
     /// The address of block 0, or 0 while there is no slab. It changes only while the ledger's
@@ -33,7 +33,11 @@ pub struct Fixed {
 }
 
 impl Fixed {
-    pub fn new(blocks: Box<[Block]>, block: Want, notification: Arc<Notification<Os>>) -> Self {
+    pub fn new(
+        blocks: Box<[Block<Points>]>,
+        block: Want,
+        notification: Arc<Notification<Os>>,
+    ) -> Self {
         let (blocks, (base, slack, is_condemned, stockings)) =
             (pool::Fixed::new(blocks), Default::default());
         Self { blocks, block, base, slack, is_condemned, stockings, notification }
@@ -161,6 +165,10 @@ impl Allocator for Fixed {
             self.blocks.sift(&Table, &self.notification);
         }
         self.blocks.pending(&Table, files, |each| pending.push(each));
+    }
+
+    fn unreported(&self, points: &mut Frontier) {
+        self.blocks.wide_points(|point| points.insert(point));
     }
 
     fn survey(&self, survey: &mut Survey) {
