@@ -23,7 +23,7 @@ pub mod shim;
 mod sleepers;
 #[cfg(all(test, feature = "std", not(loom)))]
 mod tests;
-#[cfg(any(feature = "cuda", feature = "hip", loom))]
+#[cfg(any(feature = "cuda", feature = "hip", loom, test))]
 mod visits;
 
 pub use free_list::TaggedStack;
@@ -38,7 +38,7 @@ pub use pins::Pins;
 pub use platform::{Deadline, Lock, Platform};
 #[cfg(feature = "std")]
 pub use segments::Segments;
-#[cfg(any(feature = "cuda", feature = "hip", loom))]
+#[cfg(any(feature = "cuda", feature = "hip", loom, test))]
 pub use visits::Visits;
 #[cfg(feature = "std")]
 pub use {

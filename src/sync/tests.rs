@@ -99,3 +99,18 @@ fn the_top_counts_pops_and_not_pushes() {
         assert!(list.try_pop(list.top(), &link));
     }
 }
+
+#[test]
+fn visits_have_ended_when_each_has_left_whatever_the_flags() {
+    let (visits, [flag, other]) = (super::Visits::new(), super::Visits::FLAGS);
+    assert_eq!(visits.enter(), 0);
+    visits.raise(flag);
+    assert_eq!((visits.enter(), visits.state()), (flag + 1, flag + 2));
+    assert_eq!([(); 2].map(|()| (visits.leave(), visits.have_ended()).1), [false, true]);
+    #[cfg(unix)]
+    {
+        visits.enter();
+        visits.reset_to(other);
+        assert_eq!((visits.state(), visits.have_ended()), (other, true));
+    }
+}

@@ -400,3 +400,79 @@ fn real_bytes_stay_and_new_pages_come_after_their_old_work() -> Result<()> {
     assert_eq!(cache.read_bytes(patience(), firsts)?, [6, 2, 2]);
     Ok(())
 }
+
+#[test]
+fn a_growth_is_fresh_only_if_all_its_pages_are_new() -> Result<()> {
+    let [a] = queues(&pool(&Sim::new(), 4 * PAGE));
+    let mut cache = a.alloc_growable(64 * PAGE)?;
+    for (len, counts) in [(2, (1, 0)), (1, (1, 0)), (3, (1, 1)), (4, (2, 1))] {
+        a.resize(&mut cache, len * PAGE)?;
+        let stats = a.pool().stats();
+        assert_eq!((stats.fresh, stats.reused), counts, "at {len} pages");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_growth_gives_back_no_more_orphaned_pages_than_it_commits() -> Result<()> {
+    let sim = Sim::new();
+    let [a] = queues(&builder(&sim).build()?);
+    let mut cache = a.alloc_growable(8 * PAGE)?;
+    drop(grown(&a, 4)?);
+    finish(&sim, &a);
+    sim.take_log();
+    a.resize(&mut cache, PAGE)?;
+    assert_eq!(pages(&sim), [1, 0, 0, 1]);
+    Ok(())
+}
+
+#[test]
+fn it_moves_only_the_pages_that_it_lacks_into_each_of_its_holes() -> Result<()> {
+    for (from_buffer, from_heap) in [(6, 0), (1, 5), (0, 6)] {
+        let sim = Sim::new();
+        let [a] = queues(&pool(&sim, 7 * PAGE));
+        let mut cache = a.alloc_growable(8 * PAGE)?;
+        drop((grown(&a, from_buffer)?, a.alloc(from_heap * PAGE)?));
+        sim.take_log();
+        a.resize(&mut cache, at_once(4 * PAGE))?;
+        assert_eq!(pages(&sim), [1, 3, 0, 0], "{from_buffer} from a buffer");
+        assert_balanced(&sim, a.pool());
+    }
+    Ok(())
+}
+
+#[test]
+fn a_moved_page_goes_back_to_the_driver_only_after_its_old_place_is_unmapped() -> Result<()> {
+    let sim = Sim::new();
+    let pool = pool(&sim, PAGE);
+    let [a] = queues(&pool);
+    let mut cache = a.alloc_growable(8 * PAGE)?;
+    drop(a.alloc(PAGE)?);
+    drop(grown(&a, 1)?);
+    finish(&sim, &a);
+    pool.set_budget(2 * PAGE)?;
+    sim.take_log();
+    a.resize(&mut cache, PAGE)?;
+    assert_eq!(pages(&sim), [1, 0, 1, 1]);
+    assert_balanced(&sim, &pool);
+    Ok(())
+}
+
+#[test]
+fn pages_that_a_failed_commit_cannot_undo_are_quarantined_in_a_buffer_or_a_heap() -> Result<()> {
+    for is_growable in [false, true] {
+        let sim = Sim::new();
+        let [a] = queues(&pool(&sim, 8 * PAGE));
+        let mut commits = 0..;
+        sim.set_fault(move |call| match call {
+            Call::Commit { .. } => (commits.next() == Some(3)).then(unplugged),
+            Call::Decommit { .. } => Some(unplugged()),
+            _ => None,
+        });
+        let taken = if is_growable { grown(&a, 5).map(drop) } else { a.alloc(5 * PAGE).map(drop) };
+        assert_error(taken, ErrorKind::Failed, "unplugged");
+        assert_eq!(a.pool().stats().quarantined_bytes, 3 * PAGE);
+        assert_balanced(&sim, a.pool());
+    }
+    Ok(())
+}

@@ -195,3 +195,28 @@ fn a_recording_ends_with_its_handle_and_leaves_the_pool_as_it_was() -> Result<()
     assert_error(queue.alloc(KIB), ErrorKind::Closed, "closed");
     Ok(())
 }
+
+#[test]
+fn a_writer_that_panics_as_it_is_dropped_harms_nothing() -> Result<()> {
+    struct Spiteful;
+
+    impl std::io::Write for Spiteful {
+        fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
+            Ok(bytes.len())
+        }
+
+        fn flush(&mut self) -> std::io::Result<()> {
+            Ok(())
+        }
+    }
+
+    impl Drop for Spiteful {
+        fn drop(&mut self) {
+            std::panic::resume_unwind(Box::new(()));
+        }
+    }
+
+    let pool = pool(&Sim::new(), PAGE);
+    drop(pool.record_trace(Spiteful)?);
+    pool.allocate(PAGE, ANYONE).map(drop)
+}

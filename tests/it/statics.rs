@@ -167,3 +167,14 @@ fn a_free_list_made_at_run_time_has_each_of_its_indices() {
     assert_eq!([none.pop(), two.pop(), two.pop(), two.pop()], [None, Some(0), Some(1), None]);
     assert_eq!(format!("{none:?}"), "FreeList { top: None, .. }");
 }
+
+#[test]
+fn the_macro_counts_what_a_pool_that_is_built_at_run_time_has_room_for() {
+    use fencepool::arena::__private::{FixedMetadata, HeapMetadata};
+
+    let pool = fixed();
+    let blocks: Vec<_> = std::iter::from_fn(|| pool.acquire(UNIT, ANYONE).ok()?.ready()).collect();
+    assert_eq!(FixedMetadata::<0>::blocks((ARENA, UNIT)), blocks.len());
+    let [few, more] = [4, 5].map(|reservations| HeapMetadata::<0>::nodes((ARENA, reservations)));
+    assert!(few > 4 && more > few, "{few} and {more}");
+}

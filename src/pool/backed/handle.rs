@@ -25,7 +25,7 @@ use crate::{Request, Reservation, Result, Stats};
 pub struct Pool {
     pub(crate) core: Arc<Core>,
     /// The first member, if it is fixed. Here its stacks are four dependent loads closer.
-    first: Option<Arc<Fixed>>,
+    pub(super) first: Option<Arc<Fixed>>,
     _closer: Arc<Closer>,
 }
 

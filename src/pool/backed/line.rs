@@ -12,6 +12,9 @@
 //! 4. Only the highest priority in line may try, and in a fair pool only the first that has it. One
 //!    that may have kept others back signals as it leaves. Priorities do not choose the watcher.
 
+#[cfg(all(test, not(any(loom, shuttle))))]
+mod tests;
+
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;

@@ -52,6 +52,8 @@ mod shard;
 mod sleep;
 mod stages;
 mod store;
+#[cfg(all(test, not(any(loom, shuttle))))]
+mod tests;
 mod trace;
 mod trim;
 

@@ -2,6 +2,7 @@
 
 mod choices;
 mod invariants;
+mod reports;
 mod rig;
 mod rules;
 

@@ -15,6 +15,8 @@
 
 mod mailbox;
 mod schedule;
+#[cfg(all(test, not(any(loom, shuttle))))]
+mod tests;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 

@@ -70,3 +70,8 @@ fn each_move_leads_to_the_next_shard_and_in_the_end_back_to_the_first() {
         assert!(std::ptr::eq(shard, &route.shards[(moves % route.lanes) as usize]), "{moves}");
     }
 }
+
+#[test]
+fn queues_that_were_made_in_a_row_pin_stripes_in_a_row() {
+    assert_eq!([8, 10, 12].map(Timeline).map(stripe), [4, 5, 6]);
+}

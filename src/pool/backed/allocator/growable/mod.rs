@@ -8,6 +8,8 @@
 
 mod moves;
 mod table;
+#[cfg(all(test, not(any(loom, shuttle))))]
+mod tests;
 
 use std::ops::Range;
 use std::ptr::NonNull;
