@@ -178,3 +178,27 @@ fn the_macro_counts_what_a_pool_that_is_built_at_run_time_has_room_for() {
     let [few, more] = [4, 5].map(|reservations| HeapMetadata::<0>::nodes((ARENA, reservations)));
     assert!(few > 4 && more > few, "{few} and {more}");
 }
+
+#[test]
+fn a_heap_loses_a_range_with_a_timeline_that_it_is_not_filed_under() {
+    for doomed in 0..3 {
+        let pool = heap(4);
+        let death = Frontier::from_iter((0..3).map(|timeline| at(timeline, 1)));
+        pool.allocate(UNIT, ANYONE).unwrap().use_until(&death);
+        assert_eq!(pool.stats().pending_bytes, UNIT);
+        pool.fail(at(doomed, 1).timeline());
+        assert_eq!(pool.stats().quarantined_bytes, UNIT);
+    }
+}
+
+#[test]
+fn neighbours_that_one_timeline_has_lost_come_back_together() {
+    let pool = heap(4);
+    pool.fail(at(0, 1).timeline());
+    for epoch in [1, 2] {
+        pool.allocate(UNIT, ANYONE).unwrap().use_until(&at(0, epoch).into());
+        assert_eq!(pool.stats().quarantined_bytes, epoch * UNIT);
+    }
+    pool.recover(at(0, 1));
+    assert_eq!(pool.stats().pending_bytes, 2 * UNIT);
+}

@@ -18,7 +18,7 @@ pub struct DeviceState {
     /// Foreign pointers that have been freed, and are waiting for their frontier.
     pub foreign: Mutex<BTreeSet<u64>>,
     /// A pool that the driver refuses takes back the others' idle memory.
-    pools: Mutex<Vec<Weak<Core>>>,
+    pub(super) pools: Mutex<Vec<Weak<Core>>>,
     /// Counts transient buffers.
     pub generations: AtomicU64,
     slabs: Mutex<Slabs>,

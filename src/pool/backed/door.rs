@@ -169,3 +169,11 @@ impl Drop for Visit<'_> {
         }
     }
 }
+
+#[cfg(all(test, not(any(loom, shuttle))))]
+#[test]
+fn the_list_of_queues_is_swept_each_time_that_it_has_more_than_doubled() {
+    let door = Door::default();
+    let sweeps_at = (0..8).map(|id| (door.list(Timeline(id).at(1)), door.state.lock().sweep_at).1);
+    assert_eq!(sweeps_at.collect::<Vec<_>>(), [2, 2, 6, 6, 6, 6, 14, 14]);
+}

@@ -142,3 +142,16 @@ impl Store for Growing {
         true
     }
 }
+
+#[cfg(all(test, not(any(loom, shuttle))))]
+#[test]
+fn nodes_are_added_in_steps_of_a_sixty_fourth() {
+    let (mut store, mut steps) = (Growing::new(SharedCells::default()), 0);
+    for _ in 0..8192 {
+        let before = store.nodes.capacity();
+        store.add_node().unwrap();
+        steps += usize::from(store.nodes.capacity() != before);
+        assert!(store.nodes.capacity() - store.nodes.len() < (store.nodes.len() / 64).max(8));
+    }
+    assert!(steps < 256, "{steps}");
+}

@@ -3,8 +3,9 @@
 use super::super::Lane;
 use super::super::shard::Kind;
 use super::{PAGE, pool_with, signals};
+use crate::backend::sim::Sim;
 use crate::timeline::{Frontier, Reach, Table};
-use crate::{Member, Request};
+use crate::{Device, Member, Pool, Request};
 
 const ANYONE: &Frontier = &Frontier::new();
 
@@ -64,4 +65,18 @@ fn only_a_pool_with_a_recording_takes_the_recorders_path() {
     assert!(pool.core.is_recording());
     drop(recording);
     assert!(!pool.core.is_recording());
+}
+
+#[test]
+fn a_device_forgets_the_pools_that_have_gone() {
+    let (device, build) =
+        (Device::new(Sim::new()), |it: &Device| Pool::builder(it).build().unwrap());
+    (0..10).for_each(|_| drop(build(&device)));
+    assert_eq!(build(&device).core.device.pools.lock().len(), 1);
+}
+
+#[test]
+fn a_builder_shows_that_it_has_a_callback() {
+    let builder = Pool::builder(&Device::new(Sim::new())).on_pressure(|_| {});
+    assert!(format!("{builder:?}").contains("a callback"), "{builder:?}");
 }
