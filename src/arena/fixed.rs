@@ -204,9 +204,13 @@ impl<P: Platform> Source for Fixed<'_, P> {
     unsafe fn release(&self, index: u32, death: Frontier) {
         // A timeline that is not the caller's has failed, so the other points no longer matter.
         let stranger = death.points().last().filter(|last| last.timeline().0 >= Timeline::OWN);
-        let death = stranger.copied().map_or(death, Frontier::from);
         // SAFETY: the caller holds this block's reservation, and gives it up.
-        unsafe { self.blocks.release(index, death) };
+        unsafe {
+            match stranger {
+                Some(&point) => self.blocks.release_at(index, point),
+                None => self.blocks.release(index, death),
+            }
+        }
         self.common.notification.signal();
     }
 
