@@ -103,7 +103,7 @@ fn the_top_counts_pops_and_not_pushes() {
 #[test]
 fn visits_have_ended_when_each_has_left_whatever_the_flags() {
     let (visits, [flag, other]) = (super::Visits::new(), super::Visits::FLAGS);
-    assert_eq!(visits.enter(), 0);
+    assert_eq!((visits.enter(), flag < other), (0, true));
     visits.raise(flag);
     assert_eq!((visits.enter(), visits.state()), (flag + 1, flag + 2));
     assert_eq!([(); 2].map(|()| (visits.leave(), visits.have_ended()).1), [false, true]);

@@ -476,3 +476,14 @@ fn pages_that_a_failed_commit_cannot_undo_are_quarantined_in_a_buffer_or_a_heap(
     }
     Ok(())
 }
+
+#[test]
+fn a_shortage_names_the_queue_that_freed_pages_wait_for() -> Result<()> {
+    let pool = pool(&Sim::new(), PAGE);
+    let [a] = queues(&pool);
+    drop(grown(&a, 1)?);
+    let freed = a.now();
+    let error = assert_error(pool.allocate(at_once(PAGE), ANYONE), ErrorKind::TimedOut, "pending");
+    assert_eq!(error.shortage().unwrap().pending_on, freed.into());
+    Ok(())
+}

@@ -1,7 +1,10 @@
 //! A full pool maps its free pages again, side by side, in place of stalling the host.
 
+use std::sync::{Arc, Once};
+
 use fencepool::backend::sim::{Call, Sim};
-use fencepool::{Buffer, Device, DeviceWait, ErrorKind, Pool, Queue, Result};
+use fencepool::backend::{Backend, Memory, Slab, Stream, Unfinished};
+use fencepool::{Buffer, Device, DeviceWait, ErrorKind, Pool, Properties, Queue, Result};
 
 use crate::simulated::*;
 
@@ -173,5 +176,81 @@ fn no_page_goes_back_while_an_old_place_will_not_unmap() -> Result<()> {
     sim.set_fault(|_| None);
     a.pool().close(patience())?;
     assert_eq!([sim.committed_bytes(), a.pool().stats().committed_bytes], [0, 0]);
+    Ok(())
+}
+
+/// A device whose first move fails, and cannot take back the first page that it had mapped.
+#[derive(Debug)]
+struct Stubborn(Sim);
+
+#[derive(Debug)]
+struct StubbornMemory(Arc<dyn Memory>, Once);
+
+// SAFETY: the simulated device answers.
+unsafe impl Backend for Stubborn {
+    fn memory(&self, wanted: Properties) -> Result<Arc<dyn Memory>> {
+        Ok(Arc::new(StubbornMemory(self.0.memory(wanted)?, Once::new())))
+    }
+
+    fn stream(&self) -> Result<Arc<dyn Stream>> {
+        self.0.stream()
+    }
+}
+
+// SAFETY: it passes each call on, with its caller's word.
+#[allow(clippy::undocumented_unsafe_blocks)]
+unsafe impl Memory for StubbornMemory {
+    fn properties(&self) -> Properties {
+        self.0.properties()
+    }
+
+    fn allocate(&self, size: u64) -> Result<Slab> {
+        self.0.allocate(size)
+    }
+
+    unsafe fn release(&self, slab: Slab) -> Result<()> {
+        unsafe { self.0.release(slab) }
+    }
+
+    fn page_size(&self) -> Option<u64> {
+        self.0.page_size()
+    }
+
+    fn reserve(&self, size: u64) -> Result<Slab> {
+        self.0.reserve(size)
+    }
+
+    unsafe fn commit(&self, range: &Slab, offset: u64) -> Result<()> {
+        unsafe { self.0.commit(range, offset) }
+    }
+
+    fn moves_pages(&self) -> bool {
+        true
+    }
+
+    unsafe fn remap(&self, from: &[(Slab, u64)], to: &Slab, at: u64) -> Result<(), Unfinished> {
+        let mut failure = None;
+        self.1.call_once(|| failure = Some(Unfinished { error: unplugged(), left: 1, done: 2 }));
+        failure.map_or_else(|| unsafe { self.0.remap(from, to, at) }, Err)
+    }
+}
+
+fn stubborn_queue(pages: u64) -> Result<Queue> {
+    Pool::builder(&Device::new(Stubborn(Sim::new()))).budget(pages * PAGE).build()?.queue()
+}
+
+#[test]
+fn a_place_that_a_failed_move_has_left_mapped_is_not_used_again() -> Result<()> {
+    let a = stubborn_queue(6)?;
+    let kept = with_gaps(&a)?;
+    assert_error(a.alloc(at_once(3 * PAGE)), ErrorKind::Failed, "unplugged");
+    let stuck = kept[2].address() + PAGE;
+    assert_eq!(a.alloc(at_once(3 * PAGE))?.address(), stuck + PAGE);
+
+    let a = stubborn_queue(3)?;
+    let mut cache = a.alloc_growable(3 * PAGE)?;
+    drop(a.alloc(3 * PAGE)?);
+    assert_error(a.resize(&mut cache, at_once(3 * PAGE)), ErrorKind::Failed, "unplugged");
+    assert_error(a.resize(&mut cache, at_once(PAGE)), ErrorKind::Quarantined, "spoilt");
     Ok(())
 }

@@ -358,3 +358,14 @@ fn a_panic_whose_payload_panics_fails_its_queue() -> Result<()> {
     assert_error(queue.synchronize(patience()), ErrorKind::Failed, "panicked");
     Ok(())
 }
+
+#[test]
+fn one_try_joins_frees_in_open_epochs_that_are_each_too_small() -> Result<()> {
+    let sim = with_slabs();
+    sim.set_pace(fencepool::backend::sim::Pace::Immediate);
+    let pool = pool(&sim, PAGE);
+    let both = queues::<2>(&pool);
+    drop(both.each_ref().map(|queue| queue.alloc(PAGE / 2).unwrap()));
+    assert!(pool.acquire(PAGE, ANYONE)?.ready().is_some());
+    Ok(())
+}

@@ -202,3 +202,12 @@ fn neighbours_that_one_timeline_has_lost_come_back_together() {
     pool.recover(at(0, 1));
     assert_eq!(pool.stats().pending_bytes, 2 * UNIT);
 }
+
+#[test]
+fn a_blocking_request_is_never_handed_memory_that_it_would_have_to_wait_for() {
+    let pool = heap(4);
+    pool.allocate(32 * UNIT, ANYONE).unwrap().use_until(&at(0, 1).into());
+    let request = Request::new(UNIT).device_wait(fencepool::DeviceWait::AfterGrowth);
+    let error = pool.allocate(request.deadline(Deadline::NOW), ANYONE).unwrap_err();
+    assert_eq!((error.kind(), pool.stats().needs_wait), (ErrorKind::TimedOut, 0));
+}

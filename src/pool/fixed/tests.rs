@@ -120,6 +120,19 @@ fn a_capped_search_looks_again_if_a_release_covers_a_top_that_is_out_of_reach() 
 }
 
 #[test]
+fn only_shelves_of_two_timelines_hide_a_third_and_only_once_a_block_has_had_one() {
+    let pool = Fixed::new(Vec::from_iter((0..3).map(|_| Block::<Points>::default())));
+    let hiding = [1, 2, 3].map(|width| {
+        let death = (0..width).map(|id| Timeline(id).at(1)).collect();
+        // SAFETY: a new pool's blocks are its caller's.
+        unsafe { pool.release(width - 1, death) };
+        Vec::from_iter(pool.shelves.all().filter(|it| pool.may_hide(it)).map(|it| it.key()))
+    });
+    // The last is the shelf for keys that found the table full.
+    assert_eq!(hiding, [vec![], vec![], vec![Key::new(Timeline(0), Timeline(1)), Key::IDLE]]);
+}
+
+#[test]
 fn a_block_whose_watched_points_complete_after_a_sift_brings_another_try() {
     let (pool, progress) = (Fixed::new(vec![Block::<Points>::default()]), Busy::default());
     let death = [Timeline(0).at(1), Timeline(1).at(1), Timeline(2).at(2)];
