@@ -33,3 +33,4 @@ mod sleep;
 mod statics;
 mod transient;
 mod waking;
+mod wide;

@@ -186,24 +186,3 @@ fn work_ahead_of_a_wait_for_a_failed_stream_completes_and_work_behind_it_is_lost
     assert_room(&pool, PAGE, PAGE);
     Ok(())
 }
-
-#[test]
-fn a_block_that_waits_for_three_queues_is_lost_with_any_of_them_and_wakes_a_request() -> Result<()>
-{
-    for (doomed, headroom) in (0..3).flat_map(|doomed| [(doomed, 0), (doomed, KIB)]) {
-        let sim = Sim::new();
-        let pool = builder(&sim).member(Member::fixed(KIB, 256, 1)).budget(KIB + headroom);
-        let pool = pool.headroom(headroom, 1).build()?;
-        let users = queues::<3>(&pool);
-        let block = users[0].alloc(KIB)?;
-        users.iter().try_for_each(|queue| queue.use_buffer(&block))?;
-        drop(block);
-        std::thread::scope(|threads| {
-            let blocked = Blocked::start(threads, &pool, || pool.allocate(KIB, ANYONE).map(drop));
-            sim.fail(users[doomed].stream(), unplugged());
-            assert_error(blocked.woken(), ErrorKind::Quarantined, "is 0 bytes");
-        });
-        assert_eq!(pool.stats().quarantined_bytes, KIB);
-    }
-    Ok(())
-}

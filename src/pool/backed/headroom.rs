@@ -72,7 +72,6 @@ impl Core {
         if totals.reserved + totals.quarantined + bytes > share {
             // Only a release can serve it, but a failure can end it (promise 7).
             self.arm(&self.pending());
-            self.arm_unreported();
             totals = self.survey().totals;
         }
         let room = share.saturating_sub(totals.quarantined);

@@ -86,7 +86,7 @@ use crate::range::Pending;
 use crate::sync::shim::Ordering::Relaxed;
 use crate::sync::shim::{AtomicU32, Mutex};
 use crate::sync::{Notification, Os, Pins};
-use crate::timeline::{Frontier, Point, Progress, Table, Tally};
+use crate::timeline::{Point, Table, Tally};
 use crate::{Error, ErrorKind, Properties, Request, Result};
 
 // A pool's state is the lowest priority that may take the fast path. Its low byte is the lowest that
@@ -158,7 +158,16 @@ impl Core {
     fn pending(&self) -> Vec<Pending> {
         let mut pending = Vec::new();
         self.shards().for_each(|shard| shard.pending(&mut pending, true));
+        pending.extend(self.unreported());
         pending
+    }
+
+    /// The part of that which is slow to find, so that a request asks only before it is refused.
+    fn unreported(&self) -> Vec<Pending> {
+        let pending = |&next: &Point| Pending { next, last: next.epoch(), bytes: u64::MAX };
+        let of =
+            |it: &Shard| Vec::from_iter(it.allocator().unreported().points().iter().map(pending));
+        self.shards().flat_map(of).collect()
     }
 
     /// Closes the epochs that this memory waits for, and asks the driver how far they are.
@@ -173,24 +182,13 @@ impl Core {
 
     /// Has the notification signalled when any of these points completes or fails.
     fn arm(&self, pending: &[Pending]) {
-        pending.iter().for_each(|it| self.arm_at(it.next));
-    }
-
-    fn arm_at(&self, point: Point) {
-        let Some(slot) = Table::slot(point.timeline()) else { return };
-        slot.watch(point.epoch(), &self.notification);
-        if let Some(driver) = slot.driver() {
-            driver.arm(point.epoch(), &self.tally);
+        for Pending { next, .. } in pending {
+            let Some(slot) = Table::slot(next.timeline()) else { continue };
+            slot.watch(next.epoch(), &self.notification);
+            if let Some(driver) = slot.driver() {
+                driver.arm(next.epoch(), &self.tally);
+            }
         }
-    }
-
-    /// Has it signalled when a failure quarantines memory that [`pending`](Self::pending) does not
-    /// show. A caller that then counts the quarantine misses none (promise 7).
-    fn arm_unreported(&self) {
-        let mut points = Frontier::new();
-        self.shards().for_each(|shard| shard.allocator().unreported(&mut points));
-        let under_way = |at: &&Point| !Table.is_complete(**at) && !Table.has_failed(at.timeline());
-        points.points().iter().filter(under_way).for_each(|&point| self.arm_at(point));
     }
 
     /// What each member obtains its slabs or pages from.

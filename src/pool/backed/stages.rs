@@ -186,7 +186,8 @@ impl<'pool> Attempt<'pool, '_> {
         self.close_every_epoch()?;
         self.grow_after_a_trim()?;
         self.grow_another_shard()?;
-        self.core.arm_unreported();
+        // Ahead of the count, so that a failure which that misses wakes the request.
+        self.core.arm(&self.core.unreported());
         Ok(self.check_quarantine()?)
     }
 
@@ -330,8 +331,9 @@ impl<'pool> Attempt<'pool, '_> {
 
     /// Work in an open epoch may have finished long ago (promise 5).
     fn close_every_epoch(&mut self) -> Stage<'pool> {
-        self.core.poll_all(&self.pending);
-        if !has_moved(&self.pending) {
+        let pending = [&self.pending[..], &self.core.unreported()].concat();
+        self.core.poll_all(&pending);
+        if !has_moved(&pending) {
             return Ok(());
         }
         self.reuse_from_any_shard()?;

@@ -379,10 +379,11 @@ impl<W: Wide + 'static, B: Deref<Target = [Block<W>]>> Fixed<B> {
     pub fn pending(&self, progress: &impl Progress, sifts: bool, mut visit: impl FnMut(Pending)) {
         let idle: *const Shelf = &self.shelves.idle.0;
         for (shelf, stack) in self.stacks().filter(|&(shelf, _)| !core::ptr::eq(shelf, idle)) {
-            self.walk::<()>(shelf, stack, |_, _, watch, floor| {
-                let under_way = |point: &Point| {
-                    !progress.has_failed(point.timeline()) && !progress.is_complete(*point)
-                };
+            self.walk::<()>(shelf, stack, |_, block, watch, floor| {
+                if block.is_lost(progress) {
+                    return ControlFlow::Continue(());
+                }
+                let under_way = |point: &Point| !progress.is_complete(*point);
                 let all = floor.key() != Key::IDLE && floor.points().all(|point| under_way(&point));
                 for next in if all { floor } else { watch }.points().filter(under_way) {
                     visit(Pending { next, last: u64::MAX, bytes: u64::MAX });
@@ -404,15 +405,21 @@ impl<W: Wide + 'static, B: Deref<Target = [Block<W>]>> Fixed<B> {
             && shelf.key().at([0; 2]).points().count() != 1
     }
 
-    /// What the wide blocks wait for. It reads each block that waits for two timelines or more.
+    /// The last point on each timeline that a wide block still waits for, unless that block is lost.
+    /// It reads each block that waits for two timelines or more.
     #[cfg(feature = "std")]
-    pub fn wide_points(&self, mut visit: impl FnMut(Point)) {
+    pub fn wide_points(&self, progress: &impl Progress) -> Frontier {
+        let mut points = Frontier::new();
         for (shelf, stack) in self.stacks().filter(|&(shelf, _)| self.may_hide(shelf)) {
             self.walk::<()>(shelf, stack, |_, block, _, _| {
-                block.find_wide(|&point| (visit(point), false).1);
+                if !block.is_lost(progress) {
+                    block.find_wide(|&point| (points.insert(point), false).1);
+                }
                 ControlFlow::Continue(())
             });
         }
+        progress.prune(&mut points);
+        points
     }
 
     /// The blocks that failed timelines may still touch. A request is refused for good on this

@@ -167,8 +167,8 @@ impl Allocator for Fixed {
         self.blocks.pending(&Table, files, |each| pending.push(each));
     }
 
-    fn unreported(&self, points: &mut Frontier) {
-        self.blocks.wide_points(|point| points.insert(point));
+    fn unreported(&self) -> Frontier {
+        self.blocks.wide_points(&Table)
     }
 
     fn survey(&self, survey: &mut Survey) {

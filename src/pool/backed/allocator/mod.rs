@@ -135,9 +135,10 @@ pub trait Allocator {
     /// completed or has failed, and then reports every point that this did not see.
     fn pending(&self, pending: &mut Vec<Pending>, files: bool);
 
-    /// Adds the points that free memory waits for and [`pending`](Self::pending) may leave out. Their
-    /// completion serves nobody yet, but their failure may end a request.
-    fn unreported(&self, _points: &mut Frontier) {}
+    /// What free memory waits for besides, which [`pending`](Self::pending) has no time to find.
+    fn unreported(&self) -> Frontier {
+        Frontier::new()
+    }
 
     fn survey(&self, survey: &mut Survey);
 
