@@ -36,11 +36,12 @@ impl Epochs {
         past: &Past,
     ) -> Standing {
         let has_run = |lane: Lane, count: u64| oracle.is_safe(&[(lane, count)].into(), None);
-        if past
-            .work
-            .iter()
-            .any(|(&lane, &count)| self.lost.contains(&lane) && !has_run(lane, count))
-        {
+        // Of an earlier owner's work the pool learns only when a stream that waits for it gets there.
+        let is_lost = |(&lane, &count): (&Lane, &u64)| {
+            let is_named = past.death.get(&lane).is_some_and(|&named| named >= count);
+            is_named && self.lost.contains(&lane) && !has_run(lane, count)
+        };
+        if past.work.iter().any(is_lost) {
             return Standing::Lost;
         }
         let point = |(&lane, &count): (&Lane, &u64)| {
