@@ -12,7 +12,7 @@ use fencepool::{Buffer, Deadline, ErrorKind, Queue, Result};
 use fencepool_testkit::drive::take;
 use fencepool_testkit::drive::verdict::{Answer, fault, need};
 use fencepool_testkit::op::Ask;
-use fencepool_testkit::oracle::{Outlook, Standing};
+use fencepool_testkit::oracle::{Need, Outlook, Standing};
 
 use super::Crowd;
 use crate::explore::{narrate, reach, settle};
@@ -192,7 +192,15 @@ impl Crowd<'_> {
             let footprint = self.stage.pool.conform(ask.request(UNIT));
             let footprint = footprint.expect("a request that can never succeed does not sleep");
             let oracle = &self.stage.books.lock().oracle;
-            let mut outlook = oracle.outlook(need(setup, oracle, ask, footprint), |_| standing);
+            let need = need(setup, oracle, ask, footprint);
+            let mut outlook = oracle.outlook(need, |_| standing);
+            // This device does not tell its capacity. Where that is the limit, the pool cannot know
+            // how many new pages could join those that move, so those have to be enough.
+            if oracle.budget != Some(need.limit) {
+                let held = oracle.outlook(Need { limit: oracle.committed(), ..need }, |_| standing);
+                (outlook.can_move, outlook.can_move_waiting) =
+                    (held.can_move, held.can_move_waiting);
+            }
             // Another request may take the pending memory that this one sleeps for. It finds that out
             // when the work completes.
             outlook.is_settled &= is_idle;
