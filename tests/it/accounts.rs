@@ -193,3 +193,14 @@ fn a_full_device_takes_just_enough_from_its_other_pools() -> Result<()> {
     assert_eq!(one.stats().committed_bytes + two.stats().committed_bytes, PAGE);
     Ok(())
 }
+
+#[test]
+fn blocks_are_fresh_again_once_their_slab_has_been_to_the_driver() -> Result<()> {
+    let pool = builder(&Sim::new()).member(Member::fixed(KIB, 256, 1)).build()?;
+    for fresh in [1, 2] {
+        drop(pool.allocate(KIB, ANYONE)?);
+        pool.trim(0)?;
+        assert_eq!([pool.stats().fresh, pool.stats().reused], [fresh, 0]);
+    }
+    Ok(())
+}

@@ -102,3 +102,12 @@ fn a_reservation_is_marked_only_while_a_trace_or_a_meter_waits_for_it() {
     });
     assert_eq!(marks, [false, true]);
 }
+
+#[test]
+fn slabs_of_their_own_count_as_free_or_as_quarantined() {
+    let (sim, pool) = pool_with(|builder| builder.member(Member::direct()));
+    lose(&sim, &pool, PAGE);
+    let queue = pool.queue().unwrap();
+    drop(queue.alloc(2 * PAGE).unwrap());
+    assert_eq!(first(&pool).allocator().free_and_quarantined(), (2 * PAGE, PAGE));
+}
