@@ -14,18 +14,6 @@ fn grown(queue: &Queue, pages: u64) -> Result<Growable> {
     queue.resize(&mut buffer, at_once(pages * PAGE)).map(|()| buffer)
 }
 
-/// The pages in the log that were committed, moved, unmapped and given back.
-fn pages(sim: &Sim) -> [usize; 4] {
-    let log = sim.take_log();
-    let count = |is: fn(&Call) -> bool| log.iter().filter(|call| is(call)).count();
-    [
-        count(|call| matches!(call, Call::Commit { .. })),
-        count(|call| matches!(call, Call::Remap { .. })),
-        count(|call| matches!(call, Call::Unmap { .. })),
-        count(|call| matches!(call, Call::Decommit { .. })),
-    ]
-}
-
 #[track_caller]
 fn assert_closes<const N: usize>(sim: &Sim, queues: [Queue; N]) {
     let pool = queues[0].pool().clone();
@@ -45,7 +33,10 @@ fn it_takes_a_page_only_when_it_needs_one() -> Result<()> {
     assert_eq!((cache.len(), cache.capacity(), sim.committed_bytes()), (0, 1 << 40, 0));
     for (len, commits) in [(1, 1), (PAGE, 0), (PAGE + 1, 1), (7, 0), (4 * PAGE, 2), (0, 0)] {
         a.resize(&mut cache, at_once(len))?;
-        assert_eq!((cache.address(), cache.len(), pages(&sim)), (address, len, [commits, 0, 0, 0]));
+        assert_eq!(
+            (cache.address(), cache.len(), page_calls(&sim)),
+            (address, len, [commits, 0, 0, 0])
+        );
         assert_eq!(a.pool().stats().reserved_bytes, len.next_multiple_of(PAGE));
         assert_balanced(&sim, a.pool());
     }
@@ -142,7 +133,7 @@ fn with_the_budget_or_the_device_full_it_takes_pending_pages_from_anywhere() -> 
         assert_error(b.resize(&mut cache, unordered), ErrorKind::TimedOut, "pending");
         sim.take_log();
         b.resize(&mut cache, at_once(5 * PAGE))?;
-        assert_eq!(pages(&sim), [0, 5, 0, 0]);
+        assert_eq!(page_calls(&sim), [0, 5, 0, 0]);
         assert!(is_behind_a_kernel(&sim, &b));
         drop((kernel, cache, shrunk));
         assert_closes(&sim, [a, b]);
@@ -172,7 +163,7 @@ fn a_refused_growth_moves_nothing() -> Result<()> {
     drop(freed);
     sim.take_log();
     assert_error(grown(&a, 3), ErrorKind::TimedOut, "over budget");
-    assert_eq!(pages(&sim), [0; 4]);
+    assert_eq!(page_calls(&sim), [0; 4]);
     Ok(())
 }
 
@@ -221,11 +212,11 @@ fn growing_back_to_a_page_that_has_moved_waits_for_its_old_work() -> Result<()> 
     sim.take_log();
     thread::scope(|threads| {
         let blocked = Blocked::start(threads, &pool, || a.resize(&mut cache, 2 * PAGE));
-        assert_eq!(pages(&sim), [0; 4]);
+        assert_eq!(page_calls(&sim), [0; 4]);
         sim.complete(a.stream());
         blocked.woken()
     })?;
-    assert_eq!(pages(&sim), [1, 0, 1, 0]);
+    assert_eq!(page_calls(&sim), [1, 0, 1, 0]);
     Ok(())
 }
 
@@ -238,7 +229,7 @@ fn a_page_from_a_heap_goes_back_to_the_driver_with_both_its_mappings() -> Result
     finish(&sim, &a);
     sim.take_log();
     let _other = a.alloc(at_once(PAGE).dedicated(true))?;
-    assert_eq!(pages(&sim), [0, 0, 1, 1]);
+    assert_eq!(page_calls(&sim), [0, 0, 1, 1]);
     assert_balanced(&sim, a.pool());
     Ok(())
 }
@@ -422,7 +413,7 @@ fn a_growth_gives_back_no_more_orphaned_pages_than_it_commits() -> Result<()> {
     finish(&sim, &a);
     sim.take_log();
     a.resize(&mut cache, PAGE)?;
-    assert_eq!(pages(&sim), [1, 0, 0, 1]);
+    assert_eq!(page_calls(&sim), [1, 0, 0, 1]);
     Ok(())
 }
 
@@ -435,7 +426,7 @@ fn it_moves_only_the_pages_that_it_lacks_into_each_of_its_holes() -> Result<()> 
         drop((grown(&a, from_buffer)?, a.alloc(from_heap * PAGE)?));
         sim.take_log();
         a.resize(&mut cache, at_once(4 * PAGE))?;
-        assert_eq!(pages(&sim), [1, 3, 0, 0], "{from_buffer} from a buffer");
+        assert_eq!(page_calls(&sim), [1, 3, 0, 0], "{from_buffer} from a buffer");
         assert_balanced(&sim, a.pool());
     }
     Ok(())
@@ -453,7 +444,7 @@ fn a_moved_page_goes_back_to_the_driver_only_after_its_old_place_is_unmapped() -
     pool.set_budget(2 * PAGE)?;
     sim.take_log();
     a.resize(&mut cache, PAGE)?;
-    assert_eq!(pages(&sim), [1, 0, 1, 1]);
+    assert_eq!(page_calls(&sim), [1, 0, 1, 1]);
     assert_balanced(&sim, &pool);
     Ok(())
 }

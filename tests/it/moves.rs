@@ -14,18 +14,6 @@ fn with_gaps(queue: &Queue) -> Result<Vec<Buffer>> {
     Ok(pages.into_iter().skip(1).step_by(2).collect())
 }
 
-/// The pages in the log that were committed, moved, unmapped and given back.
-fn pages(sim: &Sim) -> [usize; 4] {
-    let log = sim.take_log();
-    let count = |is: fn(&Call) -> bool| log.iter().filter(|call| is(call)).count();
-    [
-        count(|call| matches!(call, Call::Commit { .. })),
-        count(|call| matches!(call, Call::Remap { .. })),
-        count(|call| matches!(call, Call::Unmap { .. })),
-        count(|call| matches!(call, Call::Decommit { .. })),
-    ]
-}
-
 #[test]
 fn a_queues_own_pending_pages_move_with_no_wait() -> Result<()> {
     let sim = Sim::new();
@@ -34,7 +22,7 @@ fn a_queues_own_pending_pages_move_with_no_wait() -> Result<()> {
     sim.take_log();
     let _whole = a.alloc(at_once(3 * PAGE))?;
     let stats = a.pool().stats();
-    assert_eq!((pages(&sim), stats.waits, stats.stalls), ([0, 3, 0, 0], 0, 0));
+    assert_eq!((page_calls(&sim), stats.waits, stats.stalls), ([0, 3, 0, 0], 0, 0));
     assert_balanced(&sim, a.pool());
     Ok(())
 }
@@ -58,7 +46,7 @@ fn only_the_pages_that_the_budget_has_no_room_for_move() -> Result<()> {
     let _kept = with_gaps(&a)?;
     sim.take_log();
     let _whole = a.alloc(at_once(3 * PAGE))?;
-    assert_eq!(pages(&sim), [2, 1, 0, 0]);
+    assert_eq!(page_calls(&sim), [2, 1, 0, 0]);
     Ok(())
 }
 
@@ -104,10 +92,10 @@ fn an_old_place_is_unmapped_only_once_its_work_has_completed() -> Result<()> {
     let kept = with_gaps(&a)?;
     drop((a.alloc(at_once(3 * PAGE))?, kept));
     pool.trim(0)?;
-    assert_eq!(pages(&sim), [6, 3, 0, 0]);
+    assert_eq!(page_calls(&sim), [6, 3, 0, 0]);
     finish(&sim, &a);
     pool.close(patience())?;
-    assert_eq!((pages(&sim), sim.committed_bytes(), pool.stats().slabs), ([0, 0, 3, 6], 0, 0));
+    assert_eq!((page_calls(&sim), sim.committed_bytes(), pool.stats().slabs), ([0, 0, 3, 6], 0, 0));
     Ok(())
 }
 

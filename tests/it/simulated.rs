@@ -4,7 +4,7 @@ use std::fmt::Debug;
 use std::thread::{self, Scope, ScopedJoinHandle};
 use std::time::Duration;
 
-use fencepool::backend::sim::Sim;
+use fencepool::backend::sim::{Call, Sim};
 use fencepool::{Buffer, Deadline, Device, Error, ErrorKind, Frontier, Pool, PoolBuilder};
 use fencepool::{Queue, Request, Result};
 
@@ -147,4 +147,16 @@ pub fn until(mut condition: impl FnMut() -> bool) {
         assert!(Deadline::after(Duration::ZERO) < deadline, "it never came to that");
         thread::sleep(Duration::from_micros(200));
     }
+}
+
+/// The pages in the log that were committed, moved, unmapped and given back.
+pub fn page_calls(sim: &Sim) -> [usize; 4] {
+    let log = sim.take_log();
+    let count = |is: fn(&Call) -> bool| log.iter().filter(|call| is(call)).count();
+    [
+        count(|call| matches!(call, Call::Commit { .. })),
+        count(|call| matches!(call, Call::Remap { .. })),
+        count(|call| matches!(call, Call::Unmap { .. })),
+        count(|call| matches!(call, Call::Decommit { .. })),
+    ]
 }
