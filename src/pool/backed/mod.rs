@@ -23,8 +23,8 @@
 //!    until the driver has answered (promise 3). A request takes it only after it has found no room.
 //! 2. The recorder, or a queue's epochs. Those are held across calls to that queue's stream.
 //! 3. One heap, never across a driver call. A release only tries for it (promise 6).
-//! 4. One of a queue's known frontier, the line, the meter, the door, a block's frontier, and a backing's roll and then
-//!    its slabs.
+//! 4. One of a queue's known frontier, the line, the meter, the door, a block's frontier, and a
+//!    backing's roll and then its slabs.
 //! 5. A timeline's slot.
 
 mod allocation;

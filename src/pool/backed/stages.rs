@@ -183,11 +183,12 @@ impl<'pool> Attempt<'pool, '_> {
             return Ok(());
         }
         self.move_pages()?;
-        self.close_every_epoch()?;
+        let unreported = self.core.unreported();
+        self.close_every_epoch(&unreported)?;
         self.grow_after_a_trim()?;
         self.grow_another_shard()?;
         // Ahead of the count, so that a failure which that misses wakes the request.
-        self.core.arm(&self.core.unreported());
+        self.core.arm(&unreported);
         Ok(self.check_quarantine()?)
     }
 
@@ -296,42 +297,53 @@ impl<'pool> Attempt<'pool, '_> {
         if !matches!(self.denial, Some((Lack::Budget(_) | Lack::Driver(_), _))) {
             return Ok(());
         }
-        let (shard, denial) = (self.target.shard, self.denial.clone());
+        let denial = self.denial.clone();
         let waiting = self.request.allows_wait().then(|| self.reach.waiting());
-        self.with_ledger(|this, ledger| {
-            for reach in [this.reach].into_iter().chain(waiting) {
-                // The driver may then refuse what the budget had room for, so that more has to move.
-                let mut tried = u64::MAX;
-                while let Some(room) = this.room_to_grow(ledger).filter(|&room| room < tried) {
-                    tried = room;
-                    // The other shards' idle memory counts, since making room gives it back.
-                    let others = this.core.shards().filter(|&other| !std::ptr::eq(other, shard));
-                    let spare = others
-                        .map(|it| it.allocator().spare(&it.backing, &(0..0), this.target.commit));
-                    let (room, demand) =
-                        (room + spare.sum::<u64>(), this.target.demand(Some(reach), Effort::Usual));
-                    match shard.allocator().make_way(&shard.backing, &demand, room) {
-                        // Only a commit tells whether the driver has what the budget allows.
-                        Ok(false) if matches!(this.denial, Some((Lack::Budget(_), _))) => {}
-                        Ok(false) => break,
-                        Err(Denial::Failed(error)) => return Err(error.into()),
-                        // It has hidden pages for a while, but another try would only do so again.
-                        Err(Denial::Lack(_)) => return Ok(()),
-                        Ok(true) => this.core.notification.signal(),
-                    }
-                    this.commit_making_room(ledger, reach)?;
-                    this.commit(ledger, reach, Effort::Thorough)?;
-                }
-            }
-            Ok(())
+        self.with_ledger(|this, ledger| match (this.gather(ledger, this.reach)?, waiting) {
+            (true, Some(waiting)) => this.gather(ledger, waiting).map(drop),
+            _ => Ok(()),
         })?;
         self.denial = denial;
         Ok(())
     }
 
+    /// Moves pages that are within `reach`, and grows beside them. Returns whether a longer reach
+    /// is worth a try.
+    fn gather(
+        &mut self,
+        ledger: &mut Ledger,
+        reach: Reach<'_, Table>,
+    ) -> Result<bool, Stop<'pool>> {
+        let (shard, demand) = (self.target.shard, self.target.demand(Some(reach), Effort::Usual));
+        // The driver may refuse what the budget had room for, so that more has to move.
+        let mut tried = u64::MAX;
+        while let Some(room) = self.room_to_grow(ledger).filter(|&room| room < tried) {
+            tried = room;
+            let room = room + self.spare_elsewhere(self.target.commit);
+            match shard.allocator().make_way(&shard.backing, &demand, room) {
+                // Only a commit tells whether the driver has what the budget allows.
+                Ok(false) if matches!(self.denial, Some((Lack::Budget(_), _))) => {}
+                Ok(false) => break,
+                Ok(true) => self.core.notification.signal(),
+                // It has hidden pages for a while, but another try would only do so again.
+                Err(Denial::Lack(_)) => return Ok(false),
+                Err(Denial::Failed(error)) => return Err(error.into()),
+            }
+            self.commit_making_room(ledger, reach)?;
+            self.commit(ledger, reach, Effort::Thorough)?;
+        }
+        Ok(true)
+    }
+
+    /// The other shards' idle memory, which making room gives back. Each counts up to `enough`.
+    fn spare_elsewhere(&self, enough: u64) -> u64 {
+        let others = self.core.shards().filter(|&other| !std::ptr::eq(other, self.target.shard));
+        others.map(|it| it.allocator().spare(&it.backing, &(0..0), enough)).sum()
+    }
+
     /// Work in an open epoch may have finished long ago (promise 5).
-    fn close_every_epoch(&mut self) -> Stage<'pool> {
-        let pending = [&self.pending[..], &self.core.unreported()].concat();
+    fn close_every_epoch(&mut self, unreported: &[Pending]) -> Stage<'pool> {
+        let pending = [&self.pending[..], unreported].concat();
         self.core.poll_all(&pending);
         if !has_moved(&pending) {
             return Ok(());
@@ -348,9 +360,7 @@ impl<'pool> Attempt<'pool, '_> {
             return Ok(());
         }
         self.with_ledger(|this, ledger| {
-            let others = this.core.shards().filter(|&other| !std::ptr::eq(other, shard));
-            let spare: u64 =
-                others.map(|it| it.allocator().spare(&it.backing, &(0..0), want.size)).sum();
+            let spare = this.spare_elsewhere(want.size);
             let waiting = this.request.allows_wait().then(|| this.reach.waiting());
             let usable = shard.allocator().within(waiting.as_ref().unwrap_or(&this.reach));
             if (spare + usable).saturating_add(ledger.headroom()) < want.size {

@@ -15,7 +15,7 @@ use core::ops::{ControlFlow, Deref};
 
 pub use block::Block;
 use block::{Key, Watch};
-use shelves::{Shelf, Shelves};
+use shelves::{Shelf, Shelves, stacks};
 pub use wide::Epochs;
 #[cfg(feature = "std")]
 pub use wide::Points;
@@ -330,13 +330,9 @@ impl<W: Wide + 'static, B: Deref<Target = [Block<W>]>> Fixed<B> {
         })
     }
 
-    fn stacks(&self) -> impl Iterator<Item = (&Shelf, &TaggedStack)> {
-        self.shelves.all().flat_map(|shelf| shelf.stacks.iter().map(move |stack| (shelf, stack)))
-    }
-
     /// The free blocks within `reach`, counted up to `enough`.
     pub fn count(&self, reach: &impl Fn(Timeline) -> u64, enough: u32) -> u32 {
-        self.stacks().fold(0, |before, (shelf, stack)| {
+        stacks(self.shelves.all()).fold(0, |before, (shelf, stack)| {
             let mut total = before;
             self.walk::<()>(shelf, stack, |depth, _, watch, floor| {
                 total = if depth == 0 { before } else { total };
@@ -353,10 +349,8 @@ impl<W: Wide + 'static, B: Deref<Target = [Block<W>]>> Fixed<B> {
     /// Files anew the blocks whose two watched points have completed: under a third, or as idle.
     pub fn sift<P: Platform>(&self, progress: &impl Progress, notification: &Notification<P>) {
         let (completed, mut moved) = (|timeline| progress.completed(timeline), false);
-        let idle: *const Shelf = &self.shelves.idle.0;
-        for shelf in self.shelves.all().filter(|&shelf| !core::ptr::eq(shelf, idle)) {
-            for side in [0, 1].into_iter().filter(|_| shelf.key().at([0; 2]).points().count() != 1)
-            {
+        for shelf in self.shelves.waiting().filter(|shelf| !shelf.has_one_timeline()) {
+            for side in [0, 1] {
                 while let Some((index, block)) =
                     self.pop_from(shelf, side, true, &completed, &mut moved)
                 {
@@ -377,8 +371,7 @@ impl<W: Wide + 'static, B: Deref<Target = [Block<W>]>> Fixed<B> {
     /// these points, is woken for everything that its search did not see. `sifts` says that it calls
     /// [`sift`](Self::sift) before each try.
     pub fn pending(&self, progress: &impl Progress, sifts: bool, mut visit: impl FnMut(Pending)) {
-        let idle: *const Shelf = &self.shelves.idle.0;
-        for (shelf, stack) in self.stacks().filter(|&(shelf, _)| !core::ptr::eq(shelf, idle)) {
+        for (shelf, stack) in stacks(self.shelves.waiting()) {
             self.walk::<()>(shelf, stack, |_, block, watch, floor| {
                 if block.is_lost(progress) {
                     return ControlFlow::Continue(());
@@ -398,11 +391,9 @@ impl<W: Wide + 'static, B: Deref<Target = [Block<W>]>> Fixed<B> {
         }
     }
 
-    /// Whether a block on this shelf may wait for a timeline that its watch leaves out.
+    /// Whether a block on this waiting shelf may wait for a timeline that its watch leaves out.
     fn may_hide(&self, shelf: &Shelf) -> bool {
-        self.has_had_wide.load(Relaxed)
-            && !core::ptr::eq(shelf, &self.shelves.idle.0)
-            && shelf.key().at([0; 2]).points().count() != 1
+        self.has_had_wide.load(Relaxed) && !shelf.has_one_timeline()
     }
 
     /// The last point on each timeline that a wide block still waits for, unless that block is lost.
@@ -410,7 +401,7 @@ impl<W: Wide + 'static, B: Deref<Target = [Block<W>]>> Fixed<B> {
     #[cfg(feature = "std")]
     pub fn wide_points(&self, progress: &impl Progress) -> Frontier {
         let mut points = Frontier::new();
-        for (shelf, stack) in self.stacks().filter(|&(shelf, _)| self.may_hide(shelf)) {
+        for (shelf, stack) in stacks(self.shelves.waiting().filter(|shelf| self.may_hide(shelf))) {
             self.walk::<()>(shelf, stack, |_, block, _, _| {
                 if !block.is_lost(progress) {
                     block.find_wide(|&point| (points.insert(point), false).1);
@@ -429,10 +420,8 @@ impl<W: Wide + 'static, B: Deref<Target = [Block<W>]>> Fixed<B> {
             key != Key::IDLE
                 && key.at([0; 2]).points().all(|at| !progress.has_failed(at.timeline()))
         };
-        let idle: *const Shelf = &self.shelves.idle.0;
-        let is_suspect =
-            |at: &Shelf| !core::ptr::eq(at, idle) && (self.may_hide(at) || !healthy(at.key()));
-        let suspect = || self.stacks().filter(|&(shelf, _)| is_suspect(shelf));
+        let is_suspect = |shelf: &&Shelf| self.may_hide(shelf) || !healthy(shelf.key());
+        let suspect = || stacks(self.shelves.waiting().filter(is_suspect));
         loop {
             let (mut total, mut pops) = (0, 0);
             for (shelf, stack) in suspect() {

@@ -34,6 +34,18 @@ impl Shelf {
         // Acquire: pairs with the claim in `Shelves::claim`, for the shelf's bit.
         Key(self.key.load(Acquire))
     }
+
+    /// Whether its blocks all wait for one timeline, and for no other.
+    pub fn has_one_timeline(&self) -> bool {
+        self.key().at([0; 2]).points().count() == 1
+    }
+}
+
+/// Each stack of these shelves, with its shelf.
+pub fn stacks<'a>(
+    shelves: impl Iterator<Item = &'a Shelf>,
+) -> impl Iterator<Item = (&'a Shelf, &'a TaggedStack)> {
+    shelves.flat_map(|shelf| shelf.stacks.iter().map(move |stack| (shelf, stack)))
 }
 
 pub struct Shelves {
@@ -42,7 +54,7 @@ pub struct Shelves {
     /// A shelf's bit is set before its key is.
     in_use: [AtomicU64; SHELVES.div_ceil(64)],
     /// Blocks that wait for nothing.
-    pub idle: Padded<Shelf>,
+    idle: Padded<Shelf>,
     /// Blocks whose key found the table full. Nothing is known of this shelf without walking it.
     mixed: Shelf,
 }
@@ -114,14 +126,22 @@ impl Shelves {
 
     /// Every shelf that may have a block.
     pub fn all(&self) -> impl Iterator<Item = &Shelf> {
-        let keyed = self.in_use.iter().enumerate().flat_map(move |(word, bits)| {
+        self.claimed().chain([&self.idle.0, &self.mixed])
+    }
+
+    /// Those whose blocks were released with work to wait for.
+    pub fn waiting(&self) -> impl Iterator<Item = &Shelf> {
+        self.claimed().chain([&self.mixed])
+    }
+
+    fn claimed(&self) -> impl Iterator<Item = &Shelf> {
+        self.in_use.iter().enumerate().flat_map(move |(word, bits)| {
             let rest = |&bits: &u64| Some(bits & bits.wrapping_sub(1));
             core::iter::successors(Some(bits.load(Relaxed)), rest)
                 .take_while(|&bits| bits != 0)
                 .map(move |bits| {
                     &self.keyed[(64 * word + bits.trailing_zeros() as usize) % SHELVES].0
                 })
-        });
-        keyed.chain([&self.idle.0, &self.mixed])
+        })
     }
 }

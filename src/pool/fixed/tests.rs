@@ -126,7 +126,7 @@ fn only_shelves_of_two_timelines_hide_a_third_and_only_once_a_block_has_had_one(
         let death = (0..width).map(|id| Timeline(id).at(1)).collect();
         // SAFETY: a new pool's blocks are its caller's.
         unsafe { pool.release(width - 1, death) };
-        Vec::from_iter(pool.shelves.all().filter(|it| pool.may_hide(it)).map(|it| it.key()))
+        Vec::from_iter(pool.shelves.waiting().filter(|it| pool.may_hide(it)).map(|it| it.key()))
     });
     // The last is the shelf for keys that found the table full.
     assert_eq!(hiding, [vec![], vec![], vec![Key::new(Timeline(0), Timeline(1)), Key::IDLE]]);
